@@ -1,0 +1,57 @@
+"""Contextual bandits in PyTorch.
+
+Names load on first use, so that acting and learning never import Lightning or a table library.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from torchcb import agents, envs, oracles, reduction, testing, training
+    from torchcb.agents import Agent, SquareCB
+    from torchcb.core import Context, Decision, Spec
+    from torchcb.oracles import Oracle
+    from torchcb.saving import load, save
+    from torchcb.training import train
+
+_PACKAGES = ("agents", "envs", "oracles", "reduction", "testing", "training")
+_HOMES = {
+    "Agent": "agents",
+    "Context": "core",
+    "Decision": "core",
+    "Oracle": "oracles",
+    "Spec": "core",
+    "SquareCB": "agents",
+    "load": "saving",
+    "save": "saving",
+    "train": "training",
+}
+__all__ = [
+    "Agent",
+    "Context",
+    "Decision",
+    "Oracle",
+    "Spec",
+    "SquareCB",
+    "agents",
+    "envs",
+    "load",
+    "oracles",
+    "reduction",
+    "save",
+    "testing",
+    "train",
+    "training",
+]
+
+
+def __getattr__(name: str) -> Any:
+    if name in _PACKAGES:
+        return import_module(f"torchcb.{name}")
+    if name in _HOMES:
+        return getattr(import_module(f"torchcb.{_HOMES[name]}"), name)
+    raise AttributeError(f"module 'torchcb' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,7 @@
+"""Agents, and the exploration formulas that they use."""
+
+from torchcb.agents.base import Agent
+from torchcb.agents.exploration import greedy, inverse_gap_weighting, uniform, with_floor
+from torchcb.agents.squarecb import SquareCB
+
+__all__ = ["Agent", "SquareCB", "greedy", "inverse_gap_weighting", "uniform", "with_floor"]

@@ -1,0 +1,160 @@
+"""The interface of an agent, and the checking and sampling that all agents share."""
+
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torchcb.agents.exploration import with_floor
+from torchcb.core import Context, Decision, Spec, Stateful, generator, pick, sample, seeded
+from torchcb.core.checks import check_number, check_rows, check_seed, check_shape
+from torchcb.core.inputs import build_context, check_context, check_reward
+
+
+class Agent(Stateful):
+    """Acts on contexts and learns from rewards. Subclasses write `policy` and `update`.
+
+    Args:
+        spec: The problem's shape, to check inputs against.
+        seed: Fixes every draw.
+        floor: The least probability that an allowed action gets.
+
+    Attributes:
+        rounds: The number of decisions made.
+        learned: The number of rewards given to `learn`.
+        updates: The number of changes of policy.
+    """
+
+    #: Whether it may draw from torch's global generator, and so runs in a seeded fork of it.
+    needs_fork = True
+    #: Whether its choices depend on `spec.horizon`, so that its run cannot be extended.
+    needs_horizon = False
+    #: Whether it plays product contexts, and overrides `decide` to do so.
+    takes_products = False
+
+    seed: int
+    rounds: int
+    learned: int
+    updates: int
+    anchor: Tensor
+
+    def __init__(self, spec: Spec | None = None, seed: int = 0, floor: float = 0.0) -> None:
+        super().__init__()
+        if spec is not None and not isinstance(spec, Spec):
+            raise ValueError(f"spec: expected a torchcb.Spec, got {spec!r:.60}")
+        self.spec = spec
+        self.floor = check_number("floor", floor, high=1)
+        self.register_number("seed", check_seed(seed))
+        for counter in ("rounds", "learned", "updates"):
+            self.register_number(counter, 0)
+        self.stream = generator(self.seed, "act")
+        self.register_buffer("anchor", torch.empty(0), persistent=False)
+
+    def policy(self, context: Context) -> Tensor:
+        """(B, K) probabilities, 0 where masked. Changes no state."""
+        raise NotImplementedError(f"{type(self).__name__} must define policy(context)")
+
+    def update(self, decision: Decision, reward: Tensor) -> bool | None:
+        """Learn from (B,) checked rewards. Returns False if the policy stays as it was."""
+        raise NotImplementedError(f"{type(self).__name__} must define update(decision, reward)")
+
+    def decide(self, context: Context) -> Decision:
+        """Choose actions. Override it to attach `extras`, or to draw them another way."""
+        return self.draw(context, self._checked_policy(context))
+
+    def next_boundary(self, round: int) -> int | None:
+        """The first round after `round` at which a training loop must end its batch, if any."""
+        return None
+
+    @property
+    def device(self) -> torch.device:
+        return self.anchor.device
+
+    def act(
+        self, x: Any = None, action_features: Any = None, mask: Any = None, choices: Any = None
+    ) -> Decision:
+        """Choose an action for each of B rounds.
+
+        Args:
+            x: (B, ...) features, as a tensor or an array; or a whole `Context`.
+            action_features: (K, d') for all the rounds, or (B, K, d').
+            mask: (K,) or (B, K) booleans, True where an action is allowed.
+            choices: (B, d, m), for a product context.
+        """
+        # Tensors made in inference mode could not be trained on later.
+        with torch.inference_mode(False), torch.no_grad(), self._fork("act", self.rounds):
+            decision = self.decide(self._context(x, action_features, mask, choices))
+        self.rounds += len(decision)
+        return decision
+
+    def probs(
+        self, x: Any = None, action_features: Any = None, mask: Any = None, choices: Any = None
+    ) -> Tensor:
+        """The (B, K) probabilities with which `act` would play. Changes no state."""
+        context = self._context(x, action_features, mask, choices)
+        with torch.no_grad(), self._fork("act", self.rounds):
+            return self.floored(context, self._checked_policy(context))
+
+    def learn(self, decision: Decision, reward: Any) -> None:
+        """Learn from the (B,) rewards of any earlier decision."""
+        if not isinstance(decision, Decision):
+            raise ValueError(f"decision: expected what act returned, got {decision!r:.60}")
+        if decision.action.device != self.device:
+            decision = decision.to(self.device)
+        check_context(decision.context, self.spec)
+        propensity = decision.propensity
+        check_rows("propensity", propensity, (propensity > 0) & (propensity <= 1), "0 < p <= 1")
+        # Training must work under the caller's no_grad or inference_mode.
+        with torch.inference_mode(False), torch.enable_grad(), self._fork("learn", self.learned):
+            reward = check_reward(reward, decision.context)
+            changed = len(reward) > 0 and self.update(decision, reward)
+        self.learned += len(reward)
+        self.updates += changed is not False
+
+    def draw(self, context: Context, probs: Tensor, **extras: Tensor) -> Decision:
+        """Sample from `probs`, once it is floored."""
+        probs = self.floored(context, probs)
+        action = sample(probs, self.stream)
+        return Decision(context, action, pick(probs, action), probs, extras)
+
+    def floored(self, context: Context, probs: Tensor) -> Tensor:
+        return with_floor(probs, self.floor, context.mask) if self.floor else probs
+
+    def _checked_policy(self, context: Context) -> Tensor:
+        name, probs = f"{type(self).__name__}.policy", self.policy(context).double()
+        if context.choices is None:
+            check_shape(name, probs, (len(context), self.count_actions(context)))
+        total = probs.sum(-1, keepdim=True)
+        check_rows(name, probs, probs >= 0, "probabilities")
+        check_rows(name, total, (total - 1).abs() < 1e-4, "rows that add up to 1")
+        if context.mask is not None:
+            check_rows(name, probs, context.mask | (probs == 0), "0 for a masked action")
+        return probs / total
+
+    def count_actions(self, context: Context) -> int | str:
+        """K as the context or the spec gives it, or the letter where neither does."""
+        for part in (context.action_features, context.mask):
+            if part is not None:
+                return part.shape[1]
+        return (self.spec and self.spec.actions) or "K"
+
+    def _context(self, x: Any, action_features: Any, mask: Any, choices: Any) -> Context:
+        if isinstance(x, Context):
+            if not (action_features is None and mask is None and choices is None):
+                raise ValueError("x: expected a Context or its parts, got both")
+            x, action_features, mask, choices = x.x, x.action_features, x.mask, x.choices
+        if choices is not None and not self.takes_products:
+            raise ValueError(f"choices: {type(self).__name__} cannot play a product context")
+        context = build_context(
+            x, action_features, mask, choices, first_round=self.rounds, device=self.device
+        )
+        check_context(context, self.spec)
+        if not len(context):
+            raise ValueError("x: expected at least one row, got none")
+        return context
+
+    def _fork(self, role: str, count: int) -> AbstractContextManager:
+        if self.needs_fork:
+            return seeded(self.seed, role, count, device=self.device)
+        return nullcontext()

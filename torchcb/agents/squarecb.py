@@ -1,0 +1,143 @@
+"""SquareCB: a regression oracle's scores, and inverse gap weighting."""
+
+import math
+from collections.abc import Callable
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+from torchcb.agents.base import Agent
+from torchcb.agents.exploration import count_allowed, inverse_gap_weighting
+from torchcb.core import Context, Decision, Spec
+from torchcb.core.checks import check_choice, check_finite, check_number, check_rows, check_shape
+from torchcb.oracles import Oracle
+from torchcb.oracles.calls import predict, teach
+from torchcb.oracles.scales import RewardScale
+
+Gamma = float | Literal["adaptive", "theorem"] | Callable[[int], float]
+
+
+def adaptive_gamma(actions: int | Tensor, rewards: int, deviation: float) -> float | Tensor:
+    """sqrt(K t) / (the rewards' standard deviation); 0, for uniform play, until they differ."""
+    return (actions * rewards) ** 0.5 / deviation if deviation else 0.0
+
+
+def theorem_gamma(
+    actions: int | Tensor, horizon: int, regret: float, delta: float
+) -> float | Tensor:
+    """sqrt(K T / (the oracle's regret + log(2 / delta))), for rewards in [0, 1]."""
+    return (actions * horizon / (regret + math.log(2 / delta))) ** 0.5
+
+
+class SquareCB(Agent):
+    """Plays each action with a probability that falls with its predicted gap to the best.
+
+    A decision's extras are the oracle's `predictions` (B, K), the `scores` (B, K) that were
+    weighted, and `gamma` (B,).
+
+    Args:
+        oracle: Predicts the mean rewards.
+        gamma: How sharply play favours the best score. "adaptive" needs neither the horizon nor
+            the reward's unit. "theorem" is the value that the regret bound is proved for, and
+            needs `spec.horizon` and `spec.reward_range`. Or a constant, or a function of t,
+            the number of rewards learned plus one.
+        gamma_scale: The constant in front of the adaptive rule.
+        optimism: Adds this multiple of `oracle.width` to the scores.
+        floor: The least probability that an allowed action gets.
+        oracle_regret: For "theorem", the oracle's square-loss regret on rewards mapped to
+            [0, 1]. By default, `oracle.regret_bound(horizon)`.
+        delta: For "theorem", the probability that the bound may fail.
+        spec: The problem's shape. By default, the oracle's.
+        seed: Fixes the draws of actions.
+    """
+
+    def __init__(
+        self,
+        oracle: Oracle,
+        gamma: Gamma = "adaptive",
+        gamma_scale: float = 10.0,
+        optimism: float = 0.0,
+        floor: float = 0.0,
+        oracle_regret: float | None = None,
+        delta: float = 0.05,
+        spec: Spec | None = None,
+        seed: int = 0,
+    ) -> None:
+        if not isinstance(oracle, Oracle):
+            raise ValueError(
+                f"oracle: expected a torchcb.Oracle, got {type(oracle).__name__}; "
+                "torchcb.oracles.Neural makes one of any module"
+            )
+        super().__init__(spec or oracle.spec, seed, floor)
+        self.oracle, self.needs_fork = oracle, callable(gamma) or not oracle.self_contained
+        self.gamma, self.oracle_regret = gamma, oracle_regret
+        self.gamma_scale = check_number("gamma_scale", gamma_scale, above=True)
+        self.optimism = check_number("optimism", optimism)
+        self.delta = check_number("delta", delta, high=1, above=True)
+        self.rewards = RewardScale()
+        if optimism and not oracle.offers("width"):
+            raise ValueError(f"optimism: needs a width, and {type(oracle).__name__} has none")
+        if isinstance(gamma, str):
+            check_choice("gamma", gamma, ["adaptive", "theorem"])
+        elif not callable(gamma):
+            self.gamma = check_number("gamma", gamma)
+        if gamma == "theorem":
+            self.needs_horizon = True
+            self._theorem_terms()
+
+    def policy(self, context: Context) -> Tensor:
+        return self._weigh(context)[0]
+
+    def decide(self, context: Context) -> Decision:
+        if self.gamma == "theorem":
+            last = self._theorem_terms()[0] - 1
+            check_rows("round", context.round, context.round <= last, f"at most {last} (horizon)")
+        probs, extras = self._weigh(context)
+        return self.draw(context, probs, **extras)
+
+    def update(self, decision: Decision, reward: Tensor) -> None:
+        if self.gamma == "theorem":
+            low, high = self._theorem_terms()[1]
+            check_rows("reward", reward, reward.clamp(low, high) == reward, f"{low:g} to {high:g}")
+        teach(self.oracle, decision.context, decision.action, reward)
+        self.rewards.add(reward)
+
+    def _weigh(self, context: Context) -> tuple[Tensor, dict[str, Tensor]]:
+        scores = predictions = self._checked("predictions", predict(self.oracle, context), context)
+        if self.optimism:
+            width = self._checked("width", predict(self.oracle, context, width=True), context)
+            scores = predictions + self.optimism * width
+        gamma = self._gamma(count_allowed(scores, context.mask))
+        gamma = torch.as_tensor(gamma, dtype=torch.float64, device=context.device).view(-1)
+        extras = {"predictions": predictions, "scores": scores, "gamma": gamma.expand(len(context))}
+        return inverse_gap_weighting(scores, gamma, context.mask), extras
+
+    def _gamma(self, actions: int | Tensor) -> float | Tensor:
+        if self.gamma == "adaptive":
+            return self.gamma_scale * adaptive_gamma(actions, self.learned, self.rewards.deviation)
+        if self.gamma == "theorem":
+            horizon, (low, high), regret = self._theorem_terms()
+            return theorem_gamma(actions, horizon, regret, self.delta) / (high - low)
+        if callable(self.gamma):
+            return check_number("gamma(t)", float(self.gamma(self.learned + 1)))
+        return self.gamma
+
+    def _theorem_terms(self) -> tuple[int, tuple[float, float], float]:
+        """The horizon, the reward's range and the oracle's regret."""
+        spec, regret = self.spec, self.oracle_regret
+        if spec is None or spec.horizon is None or spec.reward_range is None:
+            raise ValueError(f"gamma: 'theorem' needs a horizon and a reward_range, got {spec}")
+        if regret is None and self.oracle.offers("regret_bound"):
+            regret = self.oracle.regret_bound(spec.horizon)
+        return spec.horizon, spec.reward_range, check_number("oracle_regret", regret)
+
+    def _checked(self, what: str, values: Tensor, context: Context) -> Tensor:
+        name = f"{type(self.oracle).__name__}'s {what}"
+        check_shape(name, values, (len(context), self.count_actions(context)))
+        # A copy, since an oracle may return a view of state that it later changes.
+        values = values.to(torch.float64, copy=True)
+        if context.mask is not None:
+            values.masked_fill_(~context.mask, 0)
+        check_finite(name, values)
+        return values

@@ -1,0 +1,22 @@
+"""The built-in classes, by name. Commands and saved files refer to them this way."""
+
+from collections.abc import Callable
+from importlib import import_module
+from typing import Any
+
+PACKAGES = ("torchcb.agents", "torchcb.oracles", "torchcb.reduction", "torchcb.envs")
+
+
+def built_in(name: str) -> Callable[..., Any] | None:
+    """The public class of that name, importing no more packages than it takes to find it."""
+    for package in map(import_module, PACKAGES):
+        if name in package.__all__ and isinstance(found := getattr(package, name), type):
+            return found
+    return None
+
+
+def names(kind: type) -> list[str]:
+    """The public subclasses of `kind`."""
+    public = {name: getattr(p, name) for p in map(import_module, PACKAGES) for name in p.__all__}
+    classes = {name: value for name, value in public.items() if isinstance(value, type)}
+    return sorted(name for name, cls in classes.items() if issubclass(cls, kind) and cls != kind)

@@ -1,0 +1,78 @@
+"""Input checks. Each raises ValueError naming the argument, what was expected and what came."""
+
+import math
+from collections.abc import Sequence
+from numbers import Integral, Real
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+
+def as_tensor(name: str, value: Any, device: torch.device | str, copy: bool = False) -> Tensor:
+    """`value` as a real tensor on `device`, detached from any graph."""
+    if not isinstance(value, Tensor):
+        try:
+            # NumPy keeps Python's floats in float64, and its copy is writable and in order.
+            value, copy = torch.from_numpy(np.array(value, order="C")), False
+        except (TypeError, ValueError) as error:
+            raise ValueError(
+                f"{name}: expected a tensor or an array of numbers, got {value!r:.60}"
+            ) from error
+    if value.is_complex():
+        raise ValueError(f"{name}: expected real numbers, got {value.dtype}")
+    return value.detach().to(device, copy=copy)
+
+
+def check_shape(name: str, value: Tensor, expected: Sequence[int | str]) -> None:
+    """A letter in `expected` stands for any size."""
+    if value.ndim != len(expected) or any(
+        size != wanted and not isinstance(wanted, str)
+        for size, wanted in zip(value.shape, expected, strict=True)
+    ):
+        wanted = ", ".join(map(str, expected)) + "," * (len(expected) == 1)
+        raise ValueError(f"{name}: expected shape ({wanted}), got {tuple(value.shape)}")
+
+
+def check_rows(name: str, value: Tensor, valid: Tensor, expected: str) -> None:
+    """Name the first entry of `value` at which `valid` is false."""
+    if not valid.all():
+        place = tuple((~valid).nonzero()[0].tolist())
+        got = value[place].tolist()
+        raise ValueError(f"{name}: expected {expected}, got {got!r:.60} in row {place[0]}")
+
+
+def check_finite(name: str, value: Tensor) -> None:
+    # One sum clears good input several times faster than a test of each entry.
+    if value.is_floating_point() and not math.isfinite(value.sum()):
+        check_rows(name, value, value.isfinite(), "finite numbers")
+
+
+def check_count(name: str, value: Any, minimum: int = 1) -> int:
+    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < minimum:
+        raise ValueError(f"{name}: expected a whole number of at least {minimum}, got {value!r}")
+    return int(value)
+
+
+def check_number(
+    name: str, value: Any, low: float = 0, high: float = math.inf, *, above: bool = False
+) -> float:
+    """A finite number in [low, high], or in (low, high] with `above`."""
+    number = float(value) if isinstance(value, Real) else math.nan
+    if not (math.isfinite(number) and low <= number <= high) or (above and number == low):
+        bounds = f"above {low:g}" if above else f"of at least {low:g}"
+        bounds += f" and at most {high:g}" if high < math.inf else ""
+        raise ValueError(f"{name}: expected a finite number {bounds}, got {value!r}")
+    return number
+
+
+def check_choice(name: str, value: Any, choices: Sequence[str]) -> None:
+    if value not in choices:
+        raise ValueError(f"{name}: expected one of {', '.join(choices)}, got {value!r}")
+
+
+def check_seed(seed: Any) -> int:
+    if check_count("seed", seed, minimum=0) >= 2**63:
+        raise ValueError(f"seed: expected a number below 2**63, got {seed}")
+    return int(seed)

@@ -1,0 +1,92 @@
+"""Turn what a caller passes to `act` and `learn` into checked tensors."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torchcb.core.checks import as_tensor, check_finite, check_rows, check_shape
+from torchcb.core.records import Context, Spec
+
+
+def build_context(
+    x: Any,
+    action_features: Any,
+    mask: Any,
+    choices: Any,
+    *,
+    first_round: int,
+    device: torch.device,
+) -> Context:
+    """A Context that owns copies of its parts. Shared action features and masks gain a B axis."""
+    given = {"x": x, "action_features": action_features, "mask": mask, "choices": choices}
+    parts = {
+        name: as_tensor(name, part, device, copy=True)
+        for name, part in given.items()
+        if part is not None
+    }
+    if not parts:
+        raise ValueError("x: expected x, action_features or mask, got none of them")
+    if "x" in parts and parts["x"].ndim == 0:
+        raise ValueError("x: expected shape (B, ...), got a single number")
+    shared = [
+        name
+        for name, axes in (("action_features", 2), ("mask", 1))
+        if name in parts and parts[name].ndim == axes
+    ]
+    size = next((len(part) for name, part in parts.items() if name not in shared and part.ndim), 1)
+    for name, part in parts.items():
+        check_finite(name, part)
+    for name in shared:
+        parts[name] = parts[name].expand(size, *parts[name].shape)
+    return Context(**parts, round=torch.arange(first_round, first_round + size, device=device))
+
+
+def check_context(context: Context, spec: Spec | None) -> None:
+    """Check that the parts of a context fit each other and, if there is one, the spec."""
+    size = len(context)
+    actions: int | str = "K"
+    features: int | str = "d'"
+    if spec is not None:
+        actions, features = spec.actions or actions, spec.action_features
+        for name, wanted in (
+            ("action_features", spec.action_features),
+            ("choices", spec.coordinates),
+        ):
+            if (getattr(context, name) is None) == bool(wanted):
+                expected, got = ("some", "none") if wanted else ("none", "some")
+                raise ValueError(f"{name}: expected {expected} for {spec}, got {got}")
+        if context.x is not None:
+            check_shape("x", context.x, ("B", *spec.shape))
+        elif spec.size:
+            raise ValueError(f"x: expected rows of shape {spec.shape}, got none")
+        if context.choices is not None:
+            check_shape("choices", context.choices, (size, spec.coordinates, actions))
+    if context.action_features is not None:
+        check_shape("action_features", context.action_features, (size, actions, features))
+        actions = context.action_features.shape[1]
+        if not actions:
+            raise ValueError("action_features: expected at least one action, got none")
+    if context.mask is not None:
+        if context.mask.dtype != torch.bool:
+            raise ValueError(f"mask: expected booleans, got {context.mask.dtype}")
+        check_shape("mask", context.mask, (size, actions))
+        check_rows("mask", context.mask, context.mask.any(1), "at least one allowed action")
+
+
+def check_reward(reward: Any, context: Context) -> Tensor:
+    """One finite float64 reward for each round of the context."""
+    checked = as_tensor("reward", reward, context.device, copy=True).double()
+    check_shape("reward", checked, (len(context),))
+    check_finite("reward", checked)
+    return checked
+
+
+def check_action(action: Tensor, size: int, actions: int | None) -> None:
+    """`size` indices below `actions`."""
+    check_shape("action", action, (size,))
+    if action.dtype != torch.int64:
+        raise ValueError(f"action: expected int64 indices, got {action.dtype}")
+    if actions is not None:
+        valid = action.clamp(0, actions - 1) == action
+        check_rows("action", action, valid, f"indices from 0 to {actions - 1}")

@@ -1,0 +1,173 @@
+"""What travels between environments, agents and oracles.
+
+Shape letters: B rounds, K actions, d' features of an action.
+"""
+
+import math
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torchcb.core.checks import check_count, check_number
+
+Rows = slice | Tensor | list[int]
+
+
+@dataclass(frozen=True)
+class Spec:
+    """The shape of a problem.
+
+    Args:
+        features: The size or shape of one context's `x`; 0 where there is none.
+        actions: K, or None if it varies from call to call.
+        action_features: d', the number of features of each action.
+        reward_range: The lowest and highest possible reward, where they are known.
+        horizon: The number of rounds, where it is known.
+        coordinates: d, for product contexts alone, whose action picks one of `actions`
+            choices for each of d coordinates.
+    """
+
+    features: int | tuple[int, ...]
+    actions: int | None
+    action_features: int = 0
+    reward_range: tuple[float, float] | None = None
+    horizon: int | None = None
+    coordinates: int = 0
+
+    def __post_init__(self) -> None:
+        # Fields become plain Python values, which checkpoints can hold.
+        plain: dict[str, Any] = {}
+        if isinstance(self.features, tuple | list):
+            plain["features"] = tuple(check_count("features", size) for size in self.features)
+        else:
+            plain["features"] = check_count("features", self.features, minimum=0)
+        for name in ("actions", "horizon"):
+            if getattr(self, name) is not None:
+                plain[name] = check_count(name, getattr(self, name))
+        for name in ("action_features", "coordinates"):
+            plain[name] = check_count(name, getattr(self, name), minimum=0)
+        if self.reward_range is not None:
+            if not isinstance(self.reward_range, tuple | list) or len(self.reward_range) != 2:
+                raise ValueError(f"reward_range: expected (low, high), got {self.reward_range!r}")
+            low = check_number("reward_range's low end", self.reward_range[0], -math.inf)
+            high = check_number("reward_range's high end", self.reward_range[1], low, above=True)
+            plain["reward_range"] = (low, high)
+        vars(self).update(plain)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """The shape of one context's `x`."""
+        return (self.features,) if isinstance(self.features, int) else self.features
+
+    @property
+    def size(self) -> int:
+        """The number of entries in one context's `x`."""
+        return math.prod(self.shape)
+
+    @property
+    def round_size(self) -> int:
+        """About how many entries one round has, to size batches by. A varying K counts as 64."""
+        return self.size + (self.actions or 64) * (1 + self.action_features + self.coordinates)
+
+
+@dataclass(init=False, eq=False)
+class Context:
+    """What an agent sees of B rounds. Any part but `round` may be None.
+
+    Attributes:
+        x: (B, ...) features of each round.
+        action_features: (B, K, d') features of each action.
+        mask: (B, K) True where an action is allowed.
+        round: (B,) the rounds' numbers, counted from 0.
+        choices: (B, d, m) the m values open to each coordinate of a product context.
+    """
+
+    x: Tensor | None
+    action_features: Tensor | None
+    mask: Tensor | None
+    round: Tensor
+    choices: Tensor | None
+
+    def __init__(
+        self,
+        x: Tensor | None = None,
+        action_features: Tensor | None = None,
+        mask: Tensor | None = None,
+        round: Tensor | None = None,
+        choices: Tensor | None = None,
+    ) -> None:
+        self.x, self.action_features, self.mask, self.choices = x, action_features, mask, choices
+        if round is None:
+            parts = [part for part in (x, action_features, mask, choices) if part is not None]
+            if not parts:
+                raise ValueError("context: expected x, action_features or mask, got none of them")
+            round = torch.arange(len(parts[0]), device=parts[0].device)
+        self.round = round
+
+    def __len__(self) -> int:
+        return self.round.shape[0]
+
+    def __getitem__(self, rows: Rows) -> "Context":
+        return Context(**{name: take(part, rows) for name, part in vars(self).items()})
+
+    def to(self, device: torch.device | str) -> "Context":
+        return Context(**{name: move(part, device) for name, part in vars(self).items()})
+
+    @property
+    def device(self) -> torch.device:
+        return self.round.device
+
+
+@dataclass(eq=False)
+class Decision:
+    """What an agent did in B rounds: all that it needs to learn from their rewards later.
+
+    Attributes:
+        context: The decision's own copy of the context.
+        action: (B,) the actions played; (B, d) for a product context.
+        propensity: (B,) the probability with which each was played.
+        probs: (B, K) the distributions that they were drawn from; for a product context,
+            (B, d, m), each coordinate's.
+        extras: Per-row tensors that belong to the agent, such as SquareCB's `scores`.
+    """
+
+    context: Context
+    action: Tensor
+    propensity: Tensor
+    probs: Tensor
+    extras: dict[str, Tensor] = field(default_factory=dict)
+
+    def __len__(self) -> int:
+        return self.action.shape[0]
+
+    def __getitem__(self, rows: Rows | int) -> "Decision":
+        """Some of the rounds, for rewards that arrive apart. One index gives a batch of one."""
+        rows = [rows] if isinstance(rows, int) else rows
+        extras = {name: extra[rows] for name, extra in self.extras.items()}
+        return Decision(
+            self.context[rows], self.action[rows], self.propensity[rows], self.probs[rows], extras
+        )
+
+    def to(self, device: torch.device | str) -> "Decision":
+        action, propensity, probs = (
+            part.to(device) for part in (self.action, self.propensity, self.probs)
+        )
+        extras = {name: extra.to(device) for name, extra in self.extras.items()}
+        return Decision(self.context.to(device), action, propensity, probs, extras)
+
+
+def pick(values: Tensor, action: Tensor) -> Tensor:
+    """Each row's entry for its action: (B, K, ...), (B,) -> (B, ...)."""
+    if values.ndim == 2:
+        return values.gather(1, action.unsqueeze(1)).squeeze(1)
+    return values[torch.arange(len(action), device=action.device), action]
+
+
+def take(part: Tensor | None, rows: Rows) -> Tensor | None:
+    return None if part is None else part[rows]
+
+
+def move(part: Tensor | None, device: torch.device | str) -> Tensor | None:
+    return None if part is None else part.to(device)

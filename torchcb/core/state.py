@@ -1,0 +1,120 @@
+"""Modules whose whole state, not only their weights, is in `state_dict`."""
+
+import copy
+from collections.abc import Callable, Mapping
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+
+class Stateful(nn.Module):
+    """A module that continues exactly from its `state_dict`, a flat dict of tensors.
+
+    Besides parameters and buffers, that holds registered numbers and every attribute that is
+    an optimizer or a generator. Loading copies, and is all or nothing.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._numbers: list[str] = []
+        self._resizable: list[str] = []
+
+    def register_number(self, name: str, value: float) -> None:
+        """Keep a Python int or float, such as a counter, in the state."""
+        setattr(self, name, value)
+        self._numbers.append(name)
+
+    def register_resizable(self, name: str, value: Tensor) -> None:
+        """Register a buffer that takes the shape and dtype of whatever is loaded into it."""
+        self.register_buffer(name, value)
+        self._resizable.append(name)
+
+    def load_state_dict(
+        self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False
+    ) -> Any:
+        before = copy.deepcopy(self.state_dict())
+        try:
+            return super().load_state_dict(state_dict, strict, assign)
+        except Exception as error:
+            super().load_state_dict(before)
+            cause = " ".join(str(error).split())
+            raise ValueError(f"state_dict: does not fit this module. {cause}") from error
+
+    def _attributes(self, kind: type) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if isinstance(value, kind)}
+
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        for name in self._numbers:
+            destination[prefix + name] = _boxed(getattr(self, name))
+        for name, stream in self._attributes(torch.Generator).items():
+            destination[prefix + name] = stream.get_state()
+        for name, optimizer in self._attributes(Optimizer).items():
+            for key, value in _flatten(optimizer).items():
+                destination[f"{prefix}{name}.{key}"] = value
+
+    def _load_from_state_dict(
+        self, state: dict[str, Any], prefix: str, meta: Any, strict: bool, missing: list, *rest: Any
+    ) -> None:
+        streams = self._attributes(torch.Generator)
+        for name in (*self._numbers, *streams):
+            if prefix + name not in state:
+                missing.append(prefix + name)
+            elif name in streams:
+                streams[name].set_state(state.pop(prefix + name).cpu().clone())
+            else:
+                setattr(self, name, state.pop(prefix + name).item())
+        for name, optimizer in self._attributes(Optimizer).items():
+            start = f"{prefix}{name}."
+            keys = [key for key in state if key.startswith(start)]
+            if keys:
+                _restore(optimizer, {key.removeprefix(start): state.pop(key) for key in keys})
+            else:
+                missing.append(prefix + name)
+        for name in self._resizable:
+            if prefix + name in state:
+                device = getattr(self, name).device
+                setattr(self, name, torch.empty_like(state[prefix + name], device=device))
+        super()._load_from_state_dict(state, prefix, meta, strict, missing, *rest)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        super()._apply(fn, recurse)
+        for optimizer in self._attributes(Optimizer).values():
+            optimizer.load_state_dict(optimizer.state_dict())  # casts it to match its parameters
+        return self
+
+
+class Float64(Stateful):
+    """A module that follows `.to(device)` but keeps its precision whatever `.to(dtype)` says."""
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        return super()._apply(lambda tensor: tensor.to(fn(tensor.new_empty(0)).device), recurse)
+
+
+def _boxed(value: Any) -> Tensor:
+    if isinstance(value, Tensor):
+        return value
+    return torch.tensor(
+        value, dtype=torch.float64 if isinstance(value, float) else None, device="cpu"
+    )
+
+
+def _flatten(optimizer: Optimizer) -> dict[str, Tensor]:
+    saved = optimizer.state_dict()
+    flat = {f"lr.{index}": group["lr"] for index, group in enumerate(saved["param_groups"])}
+    for index, slots in sorted(saved["state"].items()):
+        flat |= {f"{index}.{slot}": value for slot, value in slots.items() if value is not None}
+    return {key: _boxed(value) for key, value in flat.items()}
+
+
+def _restore(optimizer: Optimizer, flat: dict[str, Tensor]) -> None:
+    groups = optimizer.state_dict()["param_groups"]
+    for index, group in enumerate(groups):
+        group["lr"] = flat.pop(f"lr.{index}").item()
+    state: dict[int, dict[str, Tensor]] = {}
+    for key, value in flat.items():
+        parameter, slot = key.split(".", 1)
+        state.setdefault(int(parameter), {})[slot] = value.clone()
+    optimizer.load_state_dict({"state": state, "param_groups": groups})

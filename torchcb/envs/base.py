@@ -1,0 +1,133 @@
+"""The interface of an environment."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torchcb.core import Context, Spec, Stateful, generator, pick, seeded
+from torchcb.core.checks import check_finite, check_rows, check_seed, check_shape
+from torchcb.core.inputs import check_action
+from torchcb.core.records import move, take
+
+
+@dataclass(eq=False)
+class Rounds:
+    """B rounds, before they are played. An agent is shown the context alone.
+
+    Attributes:
+        context: What the agent sees.
+        rewards: (B, K) what each action would pay.
+        means: (B, K) the true mean rewards, where they are known.
+    """
+
+    context: Context
+    rewards: Tensor
+    means: Tensor | None = None
+
+    def __len__(self) -> int:
+        return len(self.context)
+
+    def __getitem__(self, rows: slice) -> "Rounds":
+        return Rounds(self.context[rows], self.rewards[rows], take(self.means, rows))
+
+    def to(self, device: torch.device | str) -> "Rounds":
+        return Rounds(self.context.to(device), self.rewards.to(device), move(self.means, device))
+
+
+@dataclass(eq=False)
+class Outcome:
+    """What B played rounds gave.
+
+    Attributes:
+        reward: (B,) the rewards, for the agent.
+        regret: (B,) the best allowed mean less the played action's mean, for the record.
+    """
+
+    reward: Tensor
+    regret: Tensor
+
+
+class Environment(Stateful):
+    """A numbered sequence of rounds. Subclasses set `spec` and write `draw`.
+
+    One that reacts to what is played overrides `play`, and keeps its memory in its state.
+
+    Attributes:
+        spec: The problem's shape.
+        length: The number of rounds there are, or None if they never end.
+    """
+
+    spec: Spec
+    length: int | None = None
+
+    def draw(self, start: int, stop: int) -> Rounds:
+        """Rounds `start` to `stop - 1`, the same in whatever batches they are drawn."""
+        raise NotImplementedError(f"{type(self).__name__} must define draw(start, stop)")
+
+    def play(self, rounds: Rounds, action: Tensor) -> Outcome:
+        """Pay the (B,) actions. Where means are unknown, regret is counted on the rewards."""
+        values = rounds.rewards if rounds.means is None else rounds.means
+        check_shape("rewards", rounds.rewards, (len(rounds), self.spec.actions or "K"))
+        check_shape("means", values, rounds.rewards.shape)
+        action = action.to(values.device)
+        check_action(action, len(rounds), values.shape[1])
+        if (mask := rounds.context.mask) is not None:
+            check_rows("action", action, pick(mask, action), "an allowed action")
+            values = values.double().where(mask, -torch.inf)
+        regret = values.amax(1).double() - pick(values, action).double()
+        check_finite("the environment's rewards and means", regret)
+        return Outcome(pick(rounds.rewards, action).double(), regret)
+
+
+class Simulation(Environment):
+    """An endless environment of independent rounds. Subclasses write `sample`.
+
+    Rounds are sampled in fixed blocks, each from its own seed, so batching cannot change them.
+
+    Args:
+        spec: The problem's shape.
+        seed: Fixes the rounds.
+    """
+
+    def __init__(self, spec: Spec, seed: int = 0) -> None:
+        super().__init__()
+        self.spec, self.seed = spec, check_seed(seed)
+        self._block: tuple[int, Rounds] | None = None
+
+    def sample(self, count: int, stream: torch.Generator) -> Rounds:
+        """`count` new rounds on the CPU, drawn from `stream`."""
+        raise NotImplementedError(f"{type(self).__name__} must define sample(count, stream)")
+
+    def draw(self, start: int, stop: int) -> Rounds:
+        if not 0 <= start < stop:
+            raise ValueError(f"start, stop: expected 0 <= start < stop, got {start}, {stop}")
+        size = max(1, min(4096, 2**20 // self.spec.round_size))
+        pieces = [
+            self._sampled(index, size)[max(start - index * size, 0) : stop - index * size]
+            for index in range(start // size, (stop - 1) // size + 1)
+        ]
+        parts = {
+            name: _join([getattr(piece.context, name) for piece in pieces])
+            for name in vars(pieces[0].context)
+        }
+        return Rounds(
+            Context(**parts | {"round": torch.arange(start, stop, device="cpu")}),
+            _join([piece.rewards for piece in pieces]),
+            _join([piece.means for piece in pieces]),
+        )
+
+    def _sampled(self, index: int, size: int) -> Rounds:
+        if self._block is None or self._block[0] != index:
+            with seeded(self.seed, "sample", index), torch.device("cpu"):
+                rounds = self.sample(size, generator(self.seed, "rounds", index))
+            if len(rounds) != size:
+                raise ValueError(f"sample: expected {size} rounds, got {len(rounds)}")
+            self._block = index, rounds
+        return self._block[1]
+
+
+def _join(parts: Sequence[Any]) -> Any:
+    return None if parts[0] is None else torch.cat(list(parts))

@@ -1,0 +1,69 @@
+"""The interface of a regression oracle."""
+
+from typing import Any
+
+from torch import Tensor
+
+from torchcb.core import Context, Spec, Stateful
+from torchcb.core.checks import check_finite
+from torchcb.core.inputs import check_action, check_context, check_reward
+
+
+class Oracle(Stateful):
+    """A model of mean rewards that learns online. Subclasses write `forward` and `update`.
+
+    Args:
+        spec: The problem's shape. With one, an agent checks its inputs against it.
+    """
+
+    #: Whether it sees to its own modes, dtypes and randomness. If not, agents predict in eval
+    #: mode, cast floats to its dtype, and run it in a seeded fork of the global generator.
+    self_contained = False
+
+    def __init__(self, spec: Spec | None = None) -> None:
+        super().__init__()
+        if spec is not None and not isinstance(spec, Spec):
+            raise ValueError(f"spec: expected a torchcb.Spec, got {spec!r:.60}")
+        self.spec = spec
+
+    def forward(self, context: Context) -> Tensor:
+        """(B, K) predicted mean rewards. Changes no state."""
+        raise NotImplementedError(f"{type(self).__name__} must define forward(context)")
+
+    def update(self, context: Context, action: Tensor, reward: Tensor) -> None:
+        """Learn that the (B,) actions earned the (B,) rewards."""
+        raise NotImplementedError(f"{type(self).__name__} must define update")
+
+    def width(self, context: Context) -> Tensor:
+        """Optional: the (B, K) uncertainty of `forward`, in the reward's unit."""
+        raise NotImplementedError(f"{type(self).__name__} has no width")
+
+    def regret_bound(self, horizon: int) -> float:
+        """Optional: its square-loss regret over `horizon` rounds, for rewards in [0, 1]."""
+        raise NotImplementedError(f"{type(self).__name__} has no regret bound")
+
+    def offers(self, method: str) -> bool:
+        """Whether this oracle defines the optional `method`."""
+        return getattr(type(self), method) is not getattr(Oracle, method)
+
+    def check_feedback(self, context: Context, action: Tensor, reward: Any) -> Tensor:
+        """Refuse what `update` must not learn from. Returns the rewards in float64."""
+        check_context(context, self.spec)
+        actions = self.spec.actions if self.spec else None
+        if context.action_features is not None:
+            actions = context.action_features.shape[1]
+            check_finite("action_features", context.action_features)
+        if context.x is not None:
+            check_finite("x", context.x)
+        check_action(action, len(context), actions)
+        return check_reward(reward, context)
+
+
+def require_scorable(name: str, spec: Spec) -> None:
+    """Refuse a problem on which a built-in oracle cannot give K scores."""
+    if not isinstance(spec, Spec):
+        raise ValueError(f"spec: expected a torchcb.Spec, got {spec!r:.60}")
+    if spec.coordinates:
+        raise ValueError(f"spec: {name} cannot score a product context")
+    if spec.actions is None and not spec.action_features:
+        raise ValueError(f"spec: {name} needs actions or action_features, got neither")

@@ -1,0 +1,58 @@
+"""How agents call an oracle, so that a user's own needs no code for modes or dtypes."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from itertools import chain
+
+import torch
+from torch import Tensor, nn
+
+from torchcb.core import Context
+from torchcb.oracles.base import Oracle
+
+
+def predict(oracle: Oracle, context: Context, width: bool = False) -> Tensor:
+    """The oracle's means, or its `width`, in eval mode."""
+    method = oracle.width if width else oracle
+    if oracle.self_contained:
+        return method(context)
+    with in_mode(oracle, training=False):
+        return method(cast(context, dtype_of(oracle)))
+
+
+def teach(oracle: Oracle, context: Context, action: Tensor, reward: Tensor) -> None:
+    """Update the oracle, in training mode."""
+    if oracle.self_contained:
+        oracle.update(context, action, reward)
+        return
+    dtype = dtype_of(oracle)
+    with in_mode(oracle, training=True):
+        oracle.update(cast(context, dtype), action, reward.to(dtype))
+
+
+def dtype_of(module: nn.Module) -> torch.dtype:
+    """The dtype of the module's first float parameter or buffer, or else torch's default."""
+    tensors = chain(module.parameters(), module.buffers())
+    return next((t.dtype for t in tensors if t.is_floating_point()), torch.get_default_dtype())
+
+
+def cast(context: Context, dtype: torch.dtype) -> Context:
+    """The context with its floats in `dtype`. Integers, which may be tokens, stay as they are."""
+    parts = {name: part for name, part in vars(context).items() if part is not None}
+    return replace(context, **{n: p.to(dtype) for n, p in parts.items() if p.is_floating_point()})
+
+
+@contextmanager
+def in_mode(module: nn.Module, training: bool) -> Iterator[None]:
+    """Set the mode for a while. A frozen layer stays in eval mode, and so keeps its statistics."""
+    before = [(layer, layer.training) for layer in module.modules()]
+    module.train(training)
+    for layer, _ in before if training else ():
+        if {parameter.requires_grad for parameter in layer.parameters()} == {False}:
+            layer.eval()
+    try:
+        yield
+    finally:
+        for layer, mode in before:
+            layer.training = mode

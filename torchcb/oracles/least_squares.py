@@ -1,0 +1,78 @@
+"""The one least-squares implementation, under every linear oracle and learner."""
+
+import torch
+from torch import Tensor
+
+from torchcb.core import Float64
+from torchcb.core.checks import check_number
+
+#: The diagonal grows by this fraction, so that huge collinear columns cannot round the
+#: penalty away and leave the matrix singular.
+JITTER = 1e-12
+MAX_BYTES = 2**32
+TILE = 2**20
+
+
+class LeastSquares(Float64):
+    """M independent ridge regressions of d features on T targets, in float64.
+
+    Model m keeps V = penalty I + sum x x' and b = sum x y' over its own rows, and
+    `solution[m]` is V^-1 b. V is factorised afresh at each update, so errors do not build up.
+    """
+
+    gram: Tensor  # (M, d, d), without the penalty
+    moment: Tensor  # (M, d, T)
+    factor: Tensor  # (M, d, d), the lower Cholesky factor of V
+    solution: Tensor  # (M, d, T)
+
+    def __init__(
+        self, features: int, penalty: float = 1.0, models: int = 1, targets: int = 1
+    ) -> None:
+        super().__init__()
+        self.features, self.models, self.targets = features, models, targets
+        self.penalty = check_number("penalty", penalty, above=True)
+        if (size := 16 * models * features**2) > MAX_BYTES:
+            raise ValueError(
+                f"features: {models} least-squares models of {features} features need "
+                f"{size / 2**30:.1f} GiB, over the limit of {MAX_BYTES // 2**30} GiB"
+            )
+        identity = torch.eye(features, dtype=torch.float64).repeat(models, 1, 1)
+        self.register_buffer("gram", torch.zeros_like(identity))
+        self.register_buffer("moment", identity.new_zeros(models, features, targets))
+        self.register_buffer("factor", identity.mul_(self.penalty**0.5))
+        self.register_buffer("solution", torch.zeros_like(self.moment))
+
+    def add(self, x: Tensor, y: Tensor, model: Tensor | None = None) -> None:
+        """Learn from rows x (B, d) with targets y (B, T). `model` (B,) says whose each is."""
+        rows = torch.cat([x.double(), y.double()], 1)
+        if model is None:
+            touched, groups = rows.new_zeros(1, dtype=torch.int64), (rows,)
+        else:
+            # Narrow integers sort several times faster.
+            ordered, order = model.int().sort(stable=True)
+            touched, counts = ordered.long().unique_consecutive(return_counts=True)
+            groups = rows.index_select(0, order).split(counts.tolist())
+        d = self.features
+        products = torch.stack([group.T @ group for group in groups])
+        gram = self.gram[touched].add_(products[:, :d, :d])
+        moment = self.moment[touched].add_(products[:, :d, d:])
+        matrix = gram.clone()
+        matrix.diagonal(dim1=1, dim2=2).mul_(1 + JITTER).add_(self.penalty)
+        factor, failed = torch.linalg.cholesky_ex(matrix)
+        solution = torch.cholesky_solve(moment, factor)
+        if failed.any() or not (products.sum() + solution.sum()).isfinite():
+            raise ValueError(
+                f"x: expected numbers whose squares float64 can add up, got {rows.abs().max():.3g}"
+            )
+        self.gram[touched], self.moment[touched] = gram, moment
+        self.factor[touched], self.solution[touched] = factor, solution
+
+    def leverage(self, x: Tensor) -> Tensor:
+        """x' V^-1 x under every model: (B, d) -> (B, M)."""
+        tiles = x.double().split(max(64, TILE // (self.models * self.features)))
+        whitened = (torch.linalg.solve_triangular(self.factor, t.T, upper=False) for t in tiles)
+        return torch.cat([tile.square_().sum(1).T for tile in whitened])
+
+    def log_determinant(self) -> Tensor:
+        """(M,) log det(V / penalty), the information that each model has gained."""
+        return 2 * (self.factor.diagonal(dim1=1, dim2=2) / self.penalty**0.5).log().sum(1)

@@ -1,0 +1,88 @@
+"""A multilayer perceptron that needs no scaling of its inputs."""
+
+from itertools import pairwise
+
+import torch
+from torch import Tensor, nn
+
+from torchcb.core import Context, Spec, seeded
+from torchcb.core.checks import check_count, check_seed
+from torchcb.oracles.base import require_scorable
+from torchcb.oracles.neural import Loss, Neural, OptimizerChoice
+from torchcb.oracles.scales import Standardize
+
+
+class MLP(Neural):
+    """A ReLU network over columns standardised as they arrive. See `Neural` for the training.
+
+    Args:
+        spec: The problem's shape.
+        hidden: The width of each hidden layer.
+        loss: "log" or "square".
+        optimizer: A name, or a function called as `optimizer(parameters, lr=lr)`.
+        lr: The learning rate.
+        replays: The number of rows trained on for each new row.
+        minibatch: The number of rows in one step.
+        capacity: The number of recent rows remembered.
+        seed: Fixes the initial weights and the replayed rows.
+    """
+
+    module: "Perceptron"
+
+    def __init__(
+        self,
+        spec: Spec,
+        hidden: tuple[int, ...] = (128, 128),
+        loss: Loss = "log",
+        optimizer: OptimizerChoice = "adam",
+        lr: float = 1e-3,
+        replays: int = 64,
+        minibatch: int = 64,
+        capacity: int = 100_000,
+        seed: int = 0,
+    ) -> None:
+        require_scorable("MLP", spec)
+        hidden = tuple(check_count("hidden", width) for width in hidden)
+        with seeded(check_seed(seed), "weights"):
+            module = Perceptron(spec, hidden)
+        super().__init__(module, spec, loss, optimizer, lr, replays, minibatch, capacity, seed=seed)
+        self.hidden = hidden
+
+    def observe(self, x: Tensor | None, played: Tensor | None) -> None:
+        assert x is not None
+        self.module.standardize.add(_columns(x, played).flatten(0, -2))
+
+    def _inputs(self, context: Context) -> tuple[Tensor | None, Tensor | None]:
+        """Columns stay in float64 until they are standardised: float32 would blur a timestamp."""
+        features = context.action_features
+        x = context.x if context.x is not None else context.round.new_empty(len(context), 0)
+        return x.double(), None if features is None else features.double()
+
+
+class Perceptron(nn.Module):
+    """(B, ...) -> (B, K) with an output for each action, or one pass for each action's features."""
+
+    def __init__(self, spec: Spec, hidden: tuple[int, ...]) -> None:
+        super().__init__()
+        inputs = spec.size + spec.action_features
+        if not inputs:
+            raise ValueError("spec: MLP needs features or action_features; Ridge needs neither")
+        sizes = (inputs, *hidden, 1 if spec.action_features else spec.actions or 1)
+        layers = [layer for pair in pairwise(sizes) for layer in (nn.Linear(*pair), nn.ReLU())]
+        self.standardize = Standardize(inputs)
+        self.layers = nn.Sequential(*layers[:-1])
+        # Equal first predictions favour no action.
+        for parameter in self.layers[-1].parameters():
+            nn.init.zeros_(parameter)
+
+    def forward(self, x: Tensor, action_features: Tensor | None = None) -> Tensor:
+        columns = self.standardize(_columns(x, action_features))
+        return self.layers(columns.to(next(self.layers.parameters()).dtype)).flatten(1)
+
+
+def _columns(x: Tensor, action_features: Tensor | None) -> Tensor:
+    """(B, d), or (B, K, d + d') with x beside each action's features."""
+    x = x.flatten(1)
+    if action_features is None:
+        return x
+    return torch.cat([x.unsqueeze(1).expand(-1, action_features.shape[1], -1), action_features], 2)

@@ -1,0 +1,191 @@
+"""Any `nn.Module` as an oracle, trained online from a replay memory."""
+
+from collections.abc import Callable
+from typing import Literal
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+from torch.optim import Optimizer
+
+from torchcb.core import Context, Spec, pick, seeded
+from torchcb.core.checks import check_choice, check_count, check_number, check_seed, check_shape
+from torchcb.core.inputs import check_action
+from torchcb.oracles.base import Oracle
+from torchcb.oracles.calls import cast, dtype_of, in_mode
+from torchcb.oracles.replay import Replay
+from torchcb.oracles.scales import RewardScale
+
+Loss = Literal["square", "log"]
+OptimizerChoice = Literal["adam", "adamw", "sgd", "rmsprop"] | Callable[..., Optimizer]
+
+LOSSES: dict[str, Callable[..., Tensor]] = {
+    "square": functional.mse_loss,
+    "log": functional.binary_cross_entropy_with_logits,
+}
+OPTIMIZERS: dict[str, Callable[..., Optimizer]] = {
+    "adam": torch.optim.Adam,
+    "adamw": torch.optim.AdamW,
+    "sgd": torch.optim.SGD,
+    "rmsprop": torch.optim.RMSprop,
+}
+
+
+class Neural(Oracle):
+    """Trains `module(x)`, or `module(x, action_features)`, to give (B, K) mean rewards.
+
+    The work follows the data, not the calls: each new row pays for `replays` rows drawn from
+    the memory. The module acts in eval mode, and its frozen layers are left alone.
+
+    Args:
+        module: Gets floats in its own dtype, and integers as they came. With action features
+            it must score each action apart from the others: it trains on the played one alone.
+        spec: The problem's shape, to check inputs against.
+        loss: With "log", the module's outputs are logits.
+        optimizer: A name, or a function called as `optimizer(parameters, lr=lr)`.
+        lr: The learning rate.
+        replays: The number of rows trained on for each new row.
+        minibatch: The number of rows in one step.
+        capacity: The number of recent rows remembered.
+        rescale: Have the module predict rewards mapped to [0, 1] from their range so far.
+            Turn it off for a module that already predicts in the reward's own unit.
+        seed: Fixes the replayed rows, and dropout.
+    """
+
+    self_contained = True
+    seed: int
+    credit: int
+
+    def __init__(
+        self,
+        module: nn.Module,
+        spec: Spec | None = None,
+        loss: Loss = "square",
+        optimizer: OptimizerChoice = "adam",
+        lr: float = 1e-3,
+        replays: int = 64,
+        minibatch: int = 64,
+        capacity: int = 100_000,
+        rescale: bool = True,
+        seed: int = 0,
+    ) -> None:
+        super().__init__(spec)
+        if not isinstance(module, nn.Module):
+            raise ValueError(f"module: expected an nn.Module, got {module!r:.60}")
+        check_choice("loss", loss, list(LOSSES))
+        if loss == "log" and not rescale:
+            raise ValueError("rescale: the log loss needs rewards mapped to [0, 1], got False")
+        self.module, self.loss, self.optimizer, self.rescale = module, loss, optimizer, rescale
+        self.lr = check_number("lr", lr, above=True)
+        self.replays = check_count("replays", replays)
+        self.minibatch = check_count("minibatch", minibatch, minimum=2)
+        self.capacity = capacity
+        self.register_number("seed", check_seed(seed))
+        self.register_number("credit", 0)
+        self.rewards = RewardScale(spec.reward_range if spec else None)
+        self.replay = Replay(capacity, "x", "played_features", "action", "reward")
+        self.descent = _build_optimizer(optimizer, module, self.lr)
+
+    @torch.no_grad()
+    def forward(self, context: Context) -> Tensor:
+        outputs = self._evaluate(*self._inputs(context)).double()
+        if self.loss == "log":
+            outputs = outputs.sigmoid()
+        if self.rescale and self.rewards.low <= self.rewards.high:
+            return (outputs - 0.5) * self.rewards.span + self.rewards.middle
+        return outputs
+
+    def update(self, context: Context, action: Tensor, reward: Tensor) -> None:
+        reward = self.check_feedback(context, action, reward)
+        if not len(context):
+            return
+        x, features = self._inputs(context)
+        played = None if features is None else pick(features, action).unsqueeze(1)
+        self._check_module(x, features, played, action)
+        absent = reward.new_empty(len(reward), 0)
+        self.replay.add(
+            absent if x is None else x,
+            absent if played is None else played,
+            action if played is None else torch.zeros_like(action),
+            reward,
+        )
+        self.rewards.add(reward)
+        self.observe(x, played)
+        steps, self.credit = divmod(self.credit + self.replays * len(reward), self.minibatch)
+        self.descent.zero_grad()
+        with (
+            seeded(self.seed, "update", self.replay.count, device=context.device),
+            in_mode(self.module, training=True),
+            torch.enable_grad(),
+        ):
+            for _ in range(steps):
+                self._step(context.device, x is not None, played is not None)
+
+    def observe(self, x: Tensor | None, played: Tensor | None) -> None:
+        """A hook that sees each new row once, before the module trains on it."""
+
+    def _step(self, device: torch.device, has_x: bool, has_features: bool) -> None:
+        rows = torch.randint(len(self.replay), (self.minibatch,), device=device)
+        x, played, action, target = self.replay[rows]
+        outputs = self._call(x if has_x else None, played if has_features else None)
+        if self.rescale:
+            target = ((target - self.rewards.middle) / (self.rewards.span or 1) + 0.5).clamp(0, 1)
+        LOSSES[self.loss](pick(outputs, action), target.to(outputs.dtype)).backward()
+        for parameter in self.descent.param_groups[0]["params"]:
+            if parameter.grad is not None and parameter.grad.is_sparse:
+                parameter.grad = parameter.grad.to_dense()
+        self.descent.step()
+        self.descent.zero_grad()
+
+    def _inputs(self, context: Context) -> tuple[Tensor | None, Tensor | None]:
+        context = cast(context, dtype_of(self.module))
+        return context.x, context.action_features
+
+    def _call(self, x: Tensor | None, features: Tensor | None) -> Tensor:
+        return self.module(x) if features is None else self.module(x, features)
+
+    @torch.no_grad()
+    def _evaluate(self, x: Tensor | None, features: Tensor | None) -> Tensor:
+        given = x if features is None else features
+        if given is None:
+            raise ValueError("x: expected x or action_features for the module, got neither")
+        with (
+            seeded(self.seed, "evaluate", self.replay.count, device=given.device),
+            in_mode(self.module, training=False),
+        ):
+            outputs = self._call(x, features)
+        actions = "K" if features is None else features.shape[1]
+        check_shape("the module's output", outputs, (len(given), actions))
+        return outputs
+
+    def _check_module(
+        self, x: Tensor | None, features: Tensor | None, played: Tensor | None, action: Tensor
+    ) -> None:
+        """Try the module on a few rows, so that none it cannot train on enters the memory."""
+        if self.replay.count and self.spec is not None:
+            return
+        x, features, played = (None if part is None else part[:8] for part in (x, features, played))
+        outputs = self._evaluate(x, features)
+        check_action(action, len(action), outputs.shape[1])
+        if played is not None and not self.replay.count:
+            alone, together = self._evaluate(x, played)[:, 0], pick(outputs, action[:8])
+            if not torch.allclose(
+                alone, together, rtol=0.01, atol=0.01 * outputs.abs().max().item()
+            ):
+                raise ValueError(
+                    "module: expected each action's score to depend on its own features alone, "
+                    "got another score when the other actions were left out"
+                )
+
+
+def _build_optimizer(choice: OptimizerChoice, module: nn.Module, lr: float) -> Optimizer:
+    parameters = list(module.parameters())
+    if not any(parameter.requires_grad for parameter in parameters):
+        raise ValueError("module: expected parameters to train, got none")
+    if callable(choice):
+        return choice(parameters, lr=lr)
+    check_choice("optimizer", choice, list(OPTIMIZERS))
+    # The fused kernels are several times faster, but silently wrong for a strided parameter.
+    dense = all(not nn.parameter.is_lazy(p) and p.is_contiguous() for p in parameters)
+    options = {"fused": True} if dense and choice in ("adam", "adamw") else {}
+    return OPTIMIZERS[choice](parameters, lr=lr, **options)

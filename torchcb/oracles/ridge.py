@@ -1,0 +1,105 @@
+"""Online ridge regression."""
+
+import math
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from torchcb.core import Context, Spec, pick
+from torchcb.oracles.base import Oracle, require_scorable
+from torchcb.oracles.least_squares import TILE, LeastSquares
+from torchcb.oracles.scales import RewardScale
+
+
+class Ridge(Oracle):
+    """Exact ridge regression, shrunk towards the middle of the rewards' range.
+
+    Without action features, each action has its own model of (x, 1). With them, one model of
+    all products of (x, 1) and (a, 1) serves every action, so K may vary.
+
+    Args:
+        spec: The problem's shape.
+        penalty: The weight of the squared norm. The default suits columns of unit scale.
+        vaw: Predict as Vovk, Azoury and Warmuth do, counting the query among the rows. With
+            `spec.reward_range`, its square-loss regret is O(d log T) on every sequence.
+    """
+
+    spec: Spec
+    self_contained = True
+
+    def __init__(self, spec: Spec, penalty: float = 1.0, vaw: bool = False) -> None:
+        require_scorable("Ridge", spec)
+        super().__init__(spec)
+        self.penalty, self.vaw = penalty, vaw
+        self.rewards = RewardScale(spec.reward_range)
+        # The targets are (reward, 1). The fit is linear in them, so the fit to
+        # reward - middle is at hand for any middle, and the order of the rows never matters.
+        self.fit = LeastSquares(
+            (spec.size + 1) * (spec.action_features + 1),
+            penalty,
+            models=1 if spec.action_features else spec.actions or 1,
+            targets=2,
+        )
+
+    def forward(self, context: Context) -> Tensor:
+        middle = self.rewards.middle
+        of_reward, of_one = self.fit.solution.unbind(2)
+        weights, x = of_reward.sub(of_one, alpha=middle), _inputs(context)
+        if context.action_features is None:
+            offsets = x @ weights.T
+        else:
+            slopes = x @ weights.view(x.shape[1], -1)
+            offsets = torch.einsum("bkd,bd->bk", _with_one(context.action_features), slopes)
+        if self.vaw:
+            offsets /= 1 + self.leverage(context)
+        return offsets.add_(middle)
+
+    def update(self, context: Context, action: Tensor, reward: Tensor) -> None:
+        reward = self.check_feedback(context, action, reward)
+        if not len(context):
+            return
+        x, targets = _inputs(context), _with_one(reward.unsqueeze(1))
+        if context.action_features is None:
+            self.fit.add(x, targets, model=action)
+        else:
+            played = pick(context.action_features, action).unsqueeze(1)
+            self.fit.add(_products(x, played), targets)
+        self.rewards.add(reward)
+
+    def leverage(self, context: Context) -> Tensor:
+        """(B, K) phi' V^-1 phi, for each action's features phi."""
+        x, actions = _inputs(context), context.action_features
+        if actions is None:
+            return self.fit.leverage(x)
+        rows = max(1, TILE // (actions.shape[1] * self.fit.features))
+        tiles = map(_products, x.split(rows), actions.split(rows))
+        return torch.cat([self.fit.leverage(tile) for tile in tiles]).view(actions.shape[:2])
+
+    def width(self, context: Context) -> Tensor:
+        """The root of the leverage, times the span of the rewards."""
+        return self.leverage(context).sqrt_().mul_(self.rewards.span)
+
+    def regret_bound(self, horizon: int) -> float:
+        """penalty + (D / 4) log(1 + T / penalty), with D weights in all.
+
+        This holds with `vaw`, for features of size at most 1, against weights of norm at most 1.
+        """
+        weights = self.fit.models * self.fit.features
+        return self.penalty + weights / 4 * math.log1p(horizon / self.penalty)
+
+
+def _with_one(features: Tensor) -> Tensor:
+    return pad(features.double(), (0, 1), value=1.0)
+
+
+def _inputs(context: Context) -> Tensor:
+    """(B, d + 1): the flattened x, and a 1."""
+    if context.x is None:
+        return torch.ones(len(context), 1, dtype=torch.float64, device=context.device)
+    return _with_one(context.x.flatten(1))
+
+
+def _products(x: Tensor, actions: Tensor) -> Tensor:
+    """(B, p), (B, K, d') -> (B K, p (d' + 1)): each input times each entry of (a, 1)."""
+    return torch.einsum("bp,bkd->bkpd", x, _with_one(actions)).flatten(2).flatten(0, 1)

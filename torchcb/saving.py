@@ -1,0 +1,70 @@
+"""Save an agent to a file, and load it anywhere."""
+
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from torchcb.core.files import replacing
+from torchcb.recipes import build, describe
+
+FORMAT = 1
+
+
+def save(agent: nn.Module, path: str | PathLike[str]) -> None:
+    """Write the agent's settings and its whole state. An old file is replaced atomically."""
+    if not isinstance(agent, nn.Module):
+        raise ValueError(f"agent: expected an agent, got {agent!r:.60}")
+    write(Path(path), agent)
+
+
+def load(path: str | PathLike[str], module: nn.Module | None = None, **own: Any) -> Any:
+    """The agent in a saved file or in a run's checkpoint, on the CPU, ready to continue.
+
+    The file holds no code, so what you wrote yourself is passed again.
+
+    Args:
+        path: The file.
+        module: A new instance of your own network, oracle or agent. The state is loaded into it.
+        own: Your other parts, by the name of the argument that took each: `gamma=schedule`.
+    """
+    saved = read(Path(path))
+    spare = [] if module is None else [module]
+
+    def fill(name: str, gap: dict[str, Any]) -> Any:
+        if name in own:
+            return own.pop(name)
+        if gap["module"] and spare:
+            return spare.pop()
+        keyword = "module" if gap["module"] and module is None else name
+        raise ValueError(
+            f"{keyword}: {path} was saved with your own {gap['own']}; "
+            f"pass one, as in torchcb.load(path, {keyword}=...)"
+        )
+
+    agent = build(saved["recipe"], fill)
+    if unused := ["module"] * len(spare) + list(own):
+        raise ValueError(f"{unused[0]}: {path} has no place for one of your own")
+    agent.load_state_dict(saved["state"])
+    return agent
+
+
+def write(path: Path, agent: nn.Module, **more: Any) -> None:
+    contents = {"format": FORMAT, "recipe": describe(agent), "state": agent.state_dict(), **more}
+    with replacing(path) as file:
+        torch.save(contents, file)
+
+
+def read(path: Path) -> dict[str, Any]:
+    with path.open("rb") as file:
+        try:
+            saved = torch.load(file, map_location="cpu", weights_only=True)
+        except Exception as error:
+            raise ValueError(f"path: {path} is damaged, or torchcb did not write it") from error
+    if not isinstance(saved, dict) or "format" not in saved:
+        raise ValueError(f"path: torchcb did not write {path}")
+    if saved["format"] != FORMAT:
+        raise ValueError(f"path: {path} has format {saved['format']}; it needs a newer torchcb")
+    return saved
