@@ -18,5 +18,5 @@ def built_in(name: str) -> Callable[..., Any] | None:
 def names(kind: type) -> list[str]:
     """The public subclasses of `kind`."""
     public = {name: getattr(p, name) for p in map(import_module, PACKAGES) for name in p.__all__}
-    classes = {name: value for name, value in public.items() if isinstance(value, type)}
-    return sorted(name for name, cls in classes.items() if issubclass(cls, kind) and cls != kind)
+    classes = {value for value in public.values() if isinstance(value, type)} - {kind}
+    return sorted(cls.__name__ for cls in classes if issubclass(cls, kind))

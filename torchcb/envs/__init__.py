@@ -2,5 +2,15 @@
 
 from torchcb.envs.base import Environment, Outcome, Rounds, Simulation
 from torchcb.envs.synthetic import Clicks, Linear, Nonlinear
+from torchcb.envs.table import Table
 
-__all__ = ["Clicks", "Environment", "Linear", "Nonlinear", "Outcome", "Rounds", "Simulation"]
+__all__ = [
+    "Clicks",
+    "Environment",
+    "Linear",
+    "Nonlinear",
+    "Outcome",
+    "Rounds",
+    "Simulation",
+    "Table",
+]

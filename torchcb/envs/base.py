@@ -58,10 +58,12 @@ class Environment(Stateful):
     Attributes:
         spec: The problem's shape.
         length: The number of rounds there are, or None if they never end.
+        checksum: Identifies its data, if it has any, so that a run never resumes on other data.
     """
 
     spec: Spec
     length: int | None = None
+    checksum: str | None = None
 
     def draw(self, start: int, stop: int) -> Rounds:
         """Rounds `start` to `stop - 1`, the same in whatever batches they are drawn."""

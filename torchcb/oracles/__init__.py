@@ -1,6 +1,5 @@
 """Online regression oracles: modules that predict each action's mean reward."""
 
-from torchcb.core import Spec
 from torchcb.oracles.base import Oracle
 from torchcb.oracles.least_squares import LeastSquares
 from torchcb.oracles.mlp import MLP
@@ -9,7 +8,5 @@ from torchcb.oracles.ridge import Ridge
 
 __all__ = ["MLP", "LeastSquares", "Neural", "Oracle", "Ridge", "default"]
 
-
-def default(spec: Spec, seed: int = 0) -> Oracle:
-    """The oracle to use when nothing is known about the problem."""
-    return MLP(spec, seed=seed)
+#: The oracle to use when nothing is known about the problem.
+default = MLP

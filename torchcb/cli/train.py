@@ -1,0 +1,159 @@
+"""torchcb train"""
+
+import shlex
+import shutil
+import sys
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import yaml
+from jsonargparse import ArgumentError, ArgumentParser, Namespace
+
+from torchcb import oracles
+from torchcb.agents import Agent, SquareCB
+from torchcb.cli.components import add_component, build, takes
+from torchcb.core.checks import check_seed
+from torchcb.envs import Environment, Table
+from torchcb.training import Result, train
+from torchcb.training.folder import CONFIG, new_folder
+from torchcb.training.stream import count_rounds
+
+OPENML = "openml:"
+
+
+def make_parser(oracle: type | None) -> ArgumentParser:
+    parser = ArgumentParser(
+        prog="torchcb train",
+        usage="%(prog)s [--data FILE --label COLUMN | --env NAME] [--agent NAME] [OPTION ...]",
+        description="Play an agent against a table or a simulation, with a live TensorBoard "
+        "dashboard. With neither, it plays scikit-learn's digits. Options of a class follow "
+        "its name, as in --oracle Ridge --oracle.penalty 10.",
+        exit_on_error=False,
+    )
+    add = parser.add_argument
+    add("--config", action="config", metavar="FILE", help="a YAML file of these options")
+    add("--rounds", type=int, metavar="N", help="the total; by default a table's rows, or 10000")
+    add("--seed", type=int, default=0, help="fixes the whole run")
+    add("--batch-size", type=int, metavar="N", help="by default, 2%% of the rounds so far")
+    add("--device", default="auto", help="cpu, cuda or cuda:N; auto picks CUDA when present")
+    add("--out", metavar="DIR", help="the run's folder; by default, a new one under runs/")
+    add("--resume", action="store_true", help="continue the run in --out")
+    add(
+        "--checkpoint-every",
+        type=float,
+        default=30.0,
+        metavar="SECONDS",
+        help="between checkpoints",
+    )
+
+    add = parser.add_argument_group("Playing a table").add_argument
+    add("--data", metavar="FILE", help=f"a CSV, TSV or Parquet file, or {OPENML}ID")
+    add("--label", metavar="COLUMN", help="the column of labels; by default, label")
+    for name, purpose in (
+        ("rewards", "instead of a label, each action's column of rewards"),
+        ("drop", "columns to leave out"),
+        ("categorical", "columns whose numbers stand for categories"),
+    ):
+        add(f"--{name}", nargs="*", type=str, default=[], metavar="COLUMN", help=purpose)
+    add("--passes", type=int, default=1, metavar="N", help="how many times each row is played")
+
+    add_component(parser, "env", Environment, None)
+    add_component(parser, "agent", Agent, SquareCB)
+    add_component(parser, "oracle", oracles.Oracle, oracle)
+    return parser
+
+
+def main(arguments: list[str]) -> None:
+    sys.path.insert(0, str(Path.cwd()))
+    options, config = parse(arguments)
+    seed = check_seed(options.seed)
+    env = make_env(options)
+    config["rounds"] = rounds = count_rounds(env, options.rounds)
+    spec = replace(env.spec, horizon=rounds)
+    oracle = options.oracle and build(options.oracle, seed, spec=spec)
+    agent = build(options.agent, seed, spec=spec, oracle=oracle)
+    out = Path(options.out) if options.out else new_folder(problem_name(options, env))
+    print(f"Logging to {out}. To watch: {tensorboard_line(out)}", file=sys.stderr)
+    try:
+        result = train(
+            agent,
+            env,
+            rounds,
+            out,
+            batch_size=options.batch_size,
+            device=options.device,
+            resume=options.resume,
+            checkpoint_every=options.checkpoint_every,
+            progress=True,
+            config=config,
+        )
+    except (KeyboardInterrupt, SystemExit):
+        again = shlex.join(["torchcb", "train", "--out", str(out), "--resume"])
+        print(f"Stopped. To continue: {again}", file=sys.stderr)
+        raise
+    print(summary(result))
+
+
+def parse(arguments: list[str]) -> tuple[Namespace, dict[str, Any]]:
+    """The options, and the config that repeats them. A resumed run's own config lies beneath."""
+    try:
+        options = (parser := make_parser(oracles.default)).parse_args(arguments)
+        if options.resume:
+            if options.out is None:
+                raise ValueError("--resume: expected --out, the folder of the run to continue")
+            if (saved := Path(options.out, CONFIG)).is_file():
+                options = parser.parse_args(arguments := ["--config", str(saved), *arguments])
+            elif len(arguments) <= 3:
+                raise ValueError(f"--resume: there is no run in {options.out}")
+        if not takes(options.agent, "oracle"):
+            options = (parser := make_parser(None)).parse_args(arguments)
+            if options.oracle:
+                raise ValueError(f"--oracle: {options.agent.class_path} takes no oracle")
+    except ArgumentError as error:
+        raise ValueError(error) from error
+    config = yaml.safe_load(parser.dump(options))
+    if options.data and not options.data.startswith(OPENML):
+        config["data"] = str(Path(options.data).expanduser().absolute())
+    return options, {k: v for k, v in config.items() if k not in ("out", "resume")}
+
+
+def make_env(options: Namespace) -> Environment:
+    columns = {name: options[name] for name in ("label", "rewards", "drop", "categorical")}
+    table = {"passes": options.passes, "seed": options.seed}
+    if options.env and (options.data or options.passes != 1):
+        raise ValueError("--env: expected a simulation or a table's options, got both")
+    if options.data is None:
+        if given := [name for name, value in columns.items() if value]:
+            raise ValueError(f"--{given[0]}: expected --data as well")
+        return build(options.env, options.seed) if options.env else Table.digits(**table)
+    if options.data.startswith(OPENML):
+        if not (number := options.data.removeprefix(OPENML)).isdecimal():
+            raise ValueError(f"--data: expected a number after {OPENML}, got {number!r}")
+        return Table.from_openml(int(number), **columns, **table)
+    return Table.from_file(options.data, **columns, **table)
+
+
+def problem_name(options: Namespace, env: Environment) -> str:
+    if options.data:
+        return Path(options.data.replace(OPENML, "openml")).name.split(".")[0]
+    return type(env).__name__ if options.env else "digits"
+
+
+def tensorboard_line(out: Path) -> str:
+    """The command to paste, which also works when this environment is not activated."""
+    beside = Path(sys.executable).with_name("tensorboard")
+    program = str(beside) if beside.exists() and not shutil.which("tensorboard") else "tensorboard"
+    return shlex.join([program, "--logdir", str(out)])
+
+
+def summary(result: Result) -> str:
+    rounds = result.rounds
+    lines = [
+        f"rounds       {rounds:,} in {result.seconds:.1f} s, with {result.updates:,} updates",
+        f"regret       {result.regret:,.1f} ({result.regret / rounds:.4g} a round)",
+        f"reward       {result.reward:,.1f} ({result.reward / rounds:.4g} a round)",
+    ]
+    if result.oracle_loss is not None:
+        lines.append(f"oracle loss  {result.oracle_loss:.4g}")
+    return "\n".join([*lines, "", tensorboard_line(result.out)])

@@ -1,0 +1,215 @@
+"""A table of data, played as a bandit."""
+
+from collections.abc import Mapping, Sequence
+from os import PathLike
+from typing import Any, Self
+
+import numpy as np
+import torch
+
+from torchcb.core import Context, Spec, generator
+from torchcb.core.checks import check_count, check_finite, check_seed
+from torchcb.core.files import digest
+from torchcb.data import Column, Features, as_columns, find, parse, read_file, read_openml
+from torchcb.data.columns import as_array, without_blank_rows
+from torchcb.envs.base import Environment, Rounds
+
+MAX_ACTIONS = 10_000
+
+
+class Table(Environment):
+    """Plays a table's rows in a shuffled order. The agent sees only its own action's reward.
+
+    Args:
+        features: A data frame, a mapping of names to columns, or an array. Text is one-hot
+            encoded, and missing numbers are filled in and flagged. An array of integers
+            (tokens), or one with more than two axes (images), is played as it is.
+        labels: (n,) classes. There is an action for each, in sorted order; the right one pays 1.
+        rewards: Instead of labels, the (n, K) reward of each action.
+        categorical: The names of columns whose numbers stand for categories.
+        standardize: Give each column of numbers mean 0 and deviation 1.
+        passes: How many times each row is played, in a new order each time.
+        seed: Fixes the order.
+
+    Attributes:
+        action_names: The label, or the column of rewards, that each action stands for.
+    """
+
+    length: int
+
+    def __init__(
+        self,
+        features: Any,
+        labels: Any = None,
+        rewards: Any = None,
+        categorical: Sequence[str] = (),
+        standardize: bool = True,
+        passes: int = 1,
+        seed: int = 0,
+    ) -> None:
+        super().__init__()
+        if (labels is None) == (rewards is None):
+            raise ValueError("labels: expected labels or rewards, and not both")
+        self.standardize, self.passes = standardize, check_count("passes", passes)
+        self.seed = check_seed(seed)
+        if rewards is None:
+            self.action_names, self._answers = _classes(labels)
+            bounds = (0.0, 1.0)
+        else:
+            self.action_names, self._answers = _payoffs(rewards)
+            bounds = (self._answers.min().item(), self._answers.max().item())
+        self._x = _encode(features, categorical, standardize)
+        if len(self._x) != len(self._answers):
+            raise ValueError(f"features: expected {len(self._answers)} rows, got {len(self._x)}")
+        self.spec = Spec(
+            self._x.size if isinstance(self._x, Features) else _shape(self._x),
+            len(self.action_names),
+            reward_range=bounds if bounds[0] < bounds[1] else None,
+        )
+        self.length = len(self._x) * passes
+        stored = (self._x.numbers, self._x.hot) if isinstance(self._x, Features) else (self._x,)
+        self.checksum = digest(*stored, self._answers)
+        self._shuffle: tuple[int, np.ndarray] | None = None
+
+    @classmethod
+    def from_file(
+        cls,
+        path: str | PathLike[str],
+        label: str | None = None,
+        rewards: Sequence[str] = (),
+        drop: Sequence[str] = (),
+        **options: Any,
+    ) -> Self:
+        """Play a CSV, TSV or Parquet file.
+
+        Args:
+            path: The file. Text may be gzipped, and needs a header row.
+            label: The column of labels; "label" unless `rewards` is given.
+            rewards: Instead of a label, one column of rewards for each action.
+            drop: Columns to leave out.
+            options: As for `Table`.
+        """
+        columns = without_blank_rows(read_file(path))
+        return cls._from_columns(
+            columns, label or (None if rewards else "label"), rewards, drop, options
+        )
+
+    @classmethod
+    def from_openml(
+        cls,
+        data_id: int,
+        label: str | None = None,
+        rewards: Sequence[str] = (),
+        drop: Sequence[str] = (),
+        **options: Any,
+    ) -> Self:
+        """Play an OpenML data set, by default on its own target. The rest is as in `from_file`."""
+        columns, targets, categories = read_openml(check_count("data_id", data_id))
+        label = label or (None if rewards else next(iter(targets), "label"))
+        options["categorical"] = [*options.get("categorical", ()), *categories]
+        return cls._from_columns(columns, label, rewards, drop, options)
+
+    @classmethod
+    def digits(cls, **options: Any) -> Self:
+        """Play the 1,797 handwritten digits that come with scikit-learn."""
+        from sklearn.datasets import load_digits
+
+        return cls(*load_digits(return_X_y=True), **options)
+
+    @classmethod
+    def _from_columns(
+        cls,
+        columns: dict[str, np.ndarray],
+        label: str | None,
+        rewards: Sequence[str],
+        drop: Sequence[str],
+        options: dict[str, Any],
+    ) -> Self:
+        def named(names: Sequence[str], role: str) -> list[str]:
+            return [
+                find(name, columns, role) for name in ([names] if isinstance(names, str) else names)
+            ]
+
+        categorical = named(options.pop("categorical", ()), "categorical")
+        paying, hidden = named(rewards, "rewards"), named(drop, "drop")
+        labels = None
+        if label is not None:
+            hidden.append(label := find(label, columns, "label"))
+            labels = parse(label, columns[label], label in categorical)
+        features = {name: cells for name, cells in columns.items() if name not in hidden + paying}
+        payoffs = {name: columns[name] for name in paying} or None
+        return cls(features, labels, payoffs, [n for n in categorical if n in features], **options)
+
+    def draw(self, start: int, stop: int) -> Rounds:
+        if not 0 <= start < stop <= self.length:
+            raise ValueError(
+                f"start, stop: expected rounds 0 to {self.length}, got {start}, {stop}"
+            )
+        size = len(self._answers)
+        rows = np.concatenate(
+            [
+                self._order(turn)[max(start - turn * size, 0) : stop - turn * size]
+                for turn in range(start // size, (stop - 1) // size + 1)
+            ]
+        )
+        x = self._x.take(rows) if isinstance(self._x, Features) else torch.from_numpy(self._x[rows])
+        rewards = self._answers[rows]
+        if rewards.ndim == 1:
+            classes, rewards = rewards, np.zeros((len(rows), len(self.action_names)), np.float32)
+            rewards[np.arange(len(rows)), classes] = 1
+        context = Context(x, round=torch.arange(start, stop, device="cpu"))
+        return Rounds(context, torch.from_numpy(rewards))
+
+    def _order(self, turn: int) -> np.ndarray:
+        if self._shuffle is None or self._shuffle[0] != turn:
+            stream, size = generator(self.seed, "shuffle", turn), len(self._answers)
+            order = torch.randperm(size, generator=stream, dtype=torch.int32, device="cpu")
+            self._shuffle = turn, order.numpy()
+        return self._shuffle[1]
+
+
+def _encode(features: Any, categorical: Sequence[str], standardize: bool) -> Features | np.ndarray:
+    if not (isinstance(features, Mapping) or hasattr(features, "columns") or categorical):
+        features = np.asarray(as_array(features))
+        if features.ndim == 2 and features.dtype in (np.float32, np.float64) and len(features):
+            return Features(features, standardize=standardize)
+        if features.ndim >= 2 and features.dtype.kind in "biuf":
+            check_finite("features", torch.tensor(features.reshape(len(features), -1).sum(1)))
+            return features
+    columns = as_columns(features)
+    if len(lengths := {len(cells) for cells in columns.values()}) > 1:
+        raise ValueError(f"features: expected columns of one length, got {sorted(lengths)}")
+    chosen = {find(name, columns, "categorical") for name in categorical}
+    parsed = [parse(name, cells, name in chosen) for name, cells in columns.items()]
+    return Features.from_columns(parsed, standardize)
+
+
+def _shape(array: np.ndarray) -> int | tuple[int, ...]:
+    return array.shape[1] if array.ndim == 2 else array.shape[1:]
+
+
+def _classes(labels: Any) -> tuple[list[str], np.ndarray]:
+    """The classes' names in sorted order, and each row's index into them."""
+    column = labels if isinstance(labels, Column) else parse("labels", as_array(labels))
+    column.refuse(column.missing(), "a label")
+    values = np.unique(column.values)
+    if not 2 <= len(values) <= min(MAX_ACTIONS, max(100, len(column.values) // 2)):
+        raise ValueError(
+            f"column {column.name!r}: expected 2 to {MAX_ACTIONS:,} classes that recur, "
+            f"got {len(values):,} in {len(column.values):,} rows"
+        )
+    if column.categories is None:
+        names = [str(value).removesuffix(".0") for value in values.tolist()]
+        return names, np.searchsorted(values, column.values).astype(np.int16)
+    ranks = np.argsort(np.argsort(column.categories)).astype(np.int16)
+    return sorted(column.categories), ranks[column.values]
+
+
+def _payoffs(rewards: Any) -> tuple[list[str], np.ndarray]:
+    """The actions' names, and the (n, K) rewards."""
+    columns = [parse(name, cells) for name, cells in as_columns(rewards, "rewards").items()]
+    if len(columns) < 2 or not len(columns[0].values):
+        raise ValueError(f"rewards: expected rows with 2 or more columns, got {len(columns)}")
+    for column in columns:
+        column.refuse(~np.isfinite(column.values) | (column.categories is not None), "a reward")
+    return [column.name for column in columns], np.stack([c.values for c in columns], axis=1)

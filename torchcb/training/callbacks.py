@@ -1,0 +1,118 @@
+"""The callbacks that fill the dashboard. Each skips what an agent or an environment lacks."""
+
+import time
+from typing import Any
+
+import torch
+from lightning import Callback, Trainer
+from torch import Tensor
+
+from torchcb.agents.exploration import count_allowed, gaps
+from torchcb.training.dashboard import log_settings
+from torchcb.training.module import BanditModule, Step
+from torchcb.training.monitor import Monitor, Values, harmless
+
+
+class Regret(Monitor):
+    """Logs regret/cumulative, regret/recent, reward/average and reward/recent."""
+
+    def measure(self, step: Step, module: BanditModule) -> dict[str, Tensor]:
+        return {"regret": step.outcome.regret.sum(), "reward": step.outcome.reward.sum()}
+
+    def report(self, recent: Values, total: Values, module: BanditModule) -> Values:
+        return {
+            "regret/cumulative": total["regret"],
+            "regret/recent": recent["regret"],
+            "reward/average": total["reward"] / module.stream.position,
+            "reward/recent": recent["reward"],
+        }
+
+
+class OracleLoss(Monitor):
+    """Logs the oracle's square loss on rows that it has yet to learn from.
+
+    The tags are oracle/loss_average and oracle/loss_recent. Where the true means are known, it
+    adds oracle/error_recent, the mean of E_p (prediction - mean)^2, and for SquareCB
+    bound/expected_regret with the bound/lemma_2 that holds above it.
+    """
+
+    def measure(self, step: Step, module: BanditModule) -> dict[str, Tensor]:
+        if step.oracle_loss is None:
+            return {}
+        sums = {"loss": step.oracle_loss.sum()}
+        if step.rounds.means is None:
+            return sums
+        probs, extras, mask = step.decision.probs, step.decision.extras, step.decision.context.mask
+        means = step.rounds.means.to(probs)
+        if mask is not None:
+            means = means.where(mask, 0)
+        sums["error"] = (probs * (extras["predictions"] - means).square()).sum()
+        if "gamma" in extras:
+            regrets = gaps(means, mask) if mask is None else gaps(means, mask).where(mask, 0)
+            error = (probs * (extras["scores"] - means).square()).sum(1)
+            gamma, others = extras["gamma"], count_allowed(probs, mask) - 1
+            others = others.squeeze(1) if isinstance(others, Tensor) else others
+            # The lemma says nothing of uniform play, or of the share that a floor moves to it.
+            bound = 2 * others / gamma + gamma / 4 * error + module.agent.floor * regrets.sum(1)
+            sums["bound"] = torch.where(gamma > 0, bound, regrets.amax(1)).sum()
+            sums["regret"] = (probs * regrets).sum()
+        return sums
+
+    def report(self, recent: Values, total: Values, module: BanditModule) -> Values:
+        values = {}
+        if "loss" in recent:
+            values["oracle/loss_average"] = total["loss"] / module.stream.position
+            values["oracle/loss_recent"] = recent["loss"]
+        if "error" in recent:
+            values["oracle/error_recent"] = recent["error"]
+        if "bound" in recent:
+            values["bound/lemma_2"] = total["bound"]
+            values["bound/expected_regret"] = total["regret"]
+        return values
+
+
+class ActionDistribution(Monitor):
+    """Logs recent means of the distribution that actions are drawn from.
+
+    exploration/actions is its histogram, exploration/entropy its entropy in nats,
+    exploration/mass the probability off its likeliest action, and exploration/gamma SquareCB's.
+    """
+
+    def measure(self, step: Step, module: BanditModule) -> dict[str, Tensor]:
+        probs = step.decision.probs
+        if probs.ndim != 2:
+            return {}
+        # Event files hold float32, in which this is several times faster.
+        probs = probs.float()
+        sums = {
+            "actions": probs.sum(0),
+            "entropy": -(probs * probs.clamp_min(1e-30).log_()).sum(),
+            "mass": (1 - probs.amax(1)).sum(),
+        }
+        if "gamma" in step.decision.extras:
+            sums["gamma"] = step.decision.extras["gamma"].sum()
+        return sums
+
+    def report(self, recent: Values, total: Values, module: BanditModule) -> Values:
+        return {f"exploration/{name}": value for name, value in recent.items()}
+
+
+class Speed(Monitor):
+    """Logs speed/rounds_per_second."""
+
+    def on_train_start(self, trainer: Trainer, module: Any) -> None:
+        self.mark = module.stream.position, time.perf_counter()
+
+    def report(self, recent: Values, total: Values, module: BanditModule) -> Values:
+        (before, then), self.mark = self.mark, (module.stream.position, time.perf_counter())
+        return {"speed/rounds_per_second": (self.mark[0] - before) / (self.mark[1] - then)}
+
+
+class Hyperparameters(Callback):
+    """Logs the settings of the agent and the environment, beside the regret and the reward."""
+
+    def on_train_start(self, trainer: Trainer, module: Any) -> None:
+        if module.stream.position == 0:
+            with harmless(self):
+                settings = {k: v for k, v in module.settings().items() if ".spec" not in k}
+                log_settings(trainer.loggers, settings, ("regret/cumulative", "reward/average"))

@@ -1,0 +1,83 @@
+"""The folder of one run, and the files in it."""
+
+import json
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+import yaml
+from filelock import FileLock, Timeout
+
+from torchcb.core.files import replacing
+
+CHECKPOINT, CONFIG, CURVES, RESULT = "checkpoint.pt", "config.yaml", "curves.csv", "result.json"
+EVENTS = "events.out.tfevents.*"
+
+
+def new_folder(name: str) -> Path:
+    """Make runs/NAME-1, or the first of runs/NAME-2, ... that is free."""
+    for number in count(1):
+        try:
+            (path := Path("runs", f"{name}-{number}")).mkdir(parents=True)
+        except FileExistsError:
+            continue
+        break
+    return path
+
+
+class RunFolder:
+    """A run's folder. Its logs only grow, so a checkpoint records how long each one is."""
+
+    def __init__(self, path: Path) -> None:
+        self.path, self.checkpoint, self.curves = path, path / CHECKPOINT, path / CURVES
+
+    @contextmanager
+    def claimed(self, resume: bool) -> Iterator[None]:
+        """Hold the folder for this process, unless that would overwrite another run."""
+        if self.path.is_file():
+            raise ValueError(f"out: expected a folder, got the file {self.path}")
+        self.path.mkdir(parents=True, exist_ok=True)
+        try:
+            lock = FileLock(self.path / ".lock").acquire(timeout=0)
+        except Timeout:
+            raise ValueError(f"out: another process is running in {self.path}") from None
+        with lock:
+            played = bool(self._logs()) or (self.path / RESULT).exists()
+            if not resume and (played or self.checkpoint.exists() or (self.path / CONFIG).exists()):
+                raise ValueError(f"out: {self.path} holds a run; resume it, or name a new folder")
+            if played and not self.checkpoint.exists():
+                raise ValueError(f"resume: {self.path} holds a run, but not its {CHECKPOINT}")
+            yield
+
+    def log_sizes(self) -> dict[str, int]:
+        """The length of each log, once that much of it is safely on disk."""
+        for path in self._logs():
+            with path.open("ab") as file:
+                os.fsync(file.fileno())
+        return {path.name: path.stat().st_size for path in self._logs()}
+
+    def rewind(self, sizes: Mapping[str, int]) -> None:
+        """Drop what was written after a checkpoint. The resumed run writes it again."""
+        for path in self._logs():
+            if path.name not in sizes:
+                path.unlink()
+            elif path.stat().st_size > sizes[path.name]:
+                os.truncate(path, sizes[path.name])
+        for path in (self.path / RESULT, *self.path.glob(f".{CHECKPOINT}.*.partial")):
+            path.unlink(missing_ok=True)
+
+    def write_config(self, config: Mapping[str, Any]) -> None:
+        with replacing(self.path / CONFIG) as file:
+            yaml.safe_dump(
+                dict(config), file, encoding="utf-8", allow_unicode=True, sort_keys=False
+            )
+
+    def write_result(self, result: Mapping[str, Any]) -> None:
+        with replacing(self.path / RESULT) as file:
+            file.write(json.dumps(result, indent=2).encode() + b"\n")
+
+    def _logs(self) -> list[Path]:
+        return [*self.path.glob(EVENTS), *self.path.glob(CURVES)]

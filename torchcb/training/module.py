@@ -1,0 +1,138 @@
+"""The LightningModule: one training step plays one batch of rounds and learns from it."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import torch
+from lightning import LightningModule
+from torch import Tensor
+
+from torchcb.agents import Agent
+from torchcb.core import Decision, Stateful, pick
+from torchcb.envs import Environment, Outcome, Rounds
+from torchcb.recipes import describe, flatten
+from torchcb.training.stream import RoundStream
+
+
+@dataclass(eq=False)
+class Step:
+    """One played batch, as callbacks find it in `outputs["step"]`."""
+
+    rounds: Rounds
+    decision: Decision
+    outcome: Outcome
+
+    @cached_property
+    def oracle_loss(self) -> Tensor | None:
+        """(B,) squared errors of the predictions made before learning; None without an oracle."""
+        if (predictions := self.decision.extras.get("predictions")) is None:
+            return None
+        return (pick(predictions, self.decision.action).cpu() - self.outcome.reward).square()
+
+
+class Totals(Stateful):
+    """Sums over all the rounds so far."""
+
+    regret: float
+    reward: float
+    square_loss: float
+    predicted: int
+
+    def __init__(self) -> None:
+        super().__init__()
+        for name in ("regret", "reward", "square_loss", "predicted"):
+            self.register_number(name, 0)
+
+    def add(self, step: Step) -> None:
+        self.regret += step.outcome.regret.sum().item()
+        self.reward += step.outcome.reward.sum().item()
+        if step.oracle_loss is not None:
+            self.square_loss += step.oracle_loss.sum().item()
+            self.predicted += len(step.oracle_loss)
+
+    @property
+    def oracle_loss(self) -> float | None:
+        return self.square_loss / self.predicted if self.predicted else None
+
+
+class BanditModule(LightningModule):
+    """Plays an agent against an environment, in one epoch: `trainer.fit(module)`.
+
+    The agent goes to the trainer's device. The environment stays on the CPU.
+    `rounds` and `batch_size` are as for `RoundStream`.
+    """
+
+    def __init__(
+        self,
+        agent: Agent,
+        env: Environment,
+        rounds: int | None = None,
+        batch_size: int | None = None,
+    ) -> None:
+        super().__init__()
+        if not isinstance(agent, Agent):
+            raise ValueError(f"agent: expected a torchcb.Agent, got {type(agent).__name__}")
+        self.agent, self.totals = agent, Totals()
+        self.stream = RoundStream(env, rounds, batch_size, self._boundary)
+        self.automatic_optimization = False
+        self._earlier_rounds = agent.rounds
+        horizon = agent.spec and agent.spec.horizon
+        if agent.needs_horizon and horizon and self.stream.rounds > horizon:
+            raise ValueError(f"rounds: expected at most the horizon, {horizon}, got {rounds}")
+
+    def settings(self) -> dict[str, Any]:
+        """All that decides the run but its length, as {"agent.oracle.lr": 0.001, ...}."""
+        env = self.stream.env
+        settings = flatten(describe(env), "env") | flatten(describe(self.agent), "agent")
+        settings |= {"env.data": env.checksum} if env.checksum else {}
+        return settings | {"batch_size": self.stream.batch_size or "growing"}
+
+    def setup(self, stage: str) -> None:
+        if self.trainer.world_size > 1:
+            raise ValueError(
+                f"trainer: a bandit run is one process, got {self.trainer.world_size}; "
+                "pass devices=1"
+            )
+        if self.trainer.strategy.root_device.type not in ("cpu", "cuda"):
+            raise ValueError(
+                "trainer: torchcb needs float64, so pass accelerator='cpu' or 'cuda', "
+                f"got {self.trainer.strategy.root_device.type}"
+            )
+
+    def train_dataloader(self) -> RoundStream:
+        return self.stream
+
+    def configure_optimizers(self) -> torch.optim.Optimizer:
+        # Lightning counts optimizer steps, and writes no checkpoint while that count stands still.
+        return _Clock([{"params": []}], {})
+
+    def transfer_batch_to_device(
+        self, batch: Any, device: torch.device, dataloader_idx: int
+    ) -> Any:
+        return batch
+
+    def training_step(self, rounds: Rounds) -> dict[str, Any]:
+        decision = self.agent.act(rounds.context)
+        if rounds.context.choices is None and decision.probs.shape != rounds.rewards.shape:
+            raise ValueError(
+                f"agent: expected the environment's {rounds.rewards.shape[-1]} actions, "
+                f"got {decision.probs.shape[-1]}"
+            )
+        outcome = self.stream.env.play(rounds, decision.action.cpu())
+        self.agent.learn(decision, outcome.reward)
+        self.totals.add(step := Step(rounds, decision, outcome))
+        self.optimizers().step()  # type: ignore[union-attr]
+        return {"step": step}
+
+    def on_train_epoch_end(self) -> None:
+        self.trainer.should_stop |= self.stream.position >= self.stream.rounds
+
+    def _boundary(self, round: int) -> int | None:
+        boundary = self.agent.next_boundary(round + self._earlier_rounds)
+        return boundary and boundary - self._earlier_rounds
+
+
+class _Clock(torch.optim.Optimizer):
+    def step(self, closure: Any = None) -> Any:
+        return closure()

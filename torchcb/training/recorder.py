@@ -1,0 +1,123 @@
+"""A run's exact curves, its checkpoints and its progress bar."""
+
+import csv
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import closing, contextmanager
+from typing import Any
+
+from lightning import Callback
+from tqdm.auto import tqdm
+
+from torchcb import saving
+from torchcb.training.dashboard import Dashboard
+from torchcb.training.folder import RunFolder
+from torchcb.training.module import BanditModule
+from torchcb.training.monitor import harmless
+
+
+class Recorder(Callback):
+    """Keeps a run's folder up to date, and puts a run back as its checkpoint has it.
+
+    Args:
+        module: The run.
+        folder: Its folder.
+        callbacks: The others, whose states go into the checkpoint.
+        device: The kind of device that it runs on.
+        every: Seconds between checkpoints.
+    """
+
+    def __init__(
+        self,
+        module: BanditModule,
+        folder: RunFolder,
+        callbacks: Sequence[Callback],
+        device: str,
+        every: float,
+    ) -> None:
+        self.module, self.folder, self.callbacks, self.every = module, folder, callbacks, every
+        self.settings = module.settings() | {"device": device}
+        self.started = self.saved = time.perf_counter()
+
+    def summary(self) -> dict[str, Any]:
+        totals = self.module.totals
+        return {
+            "rounds": self.module.stream.position,
+            "regret": totals.regret,
+            "reward": totals.reward,
+            "oracle_loss": totals.oracle_loss,
+            "updates": self.module.agent.updates,
+            "seconds": time.perf_counter() - self.started,
+        }
+
+    def save(self) -> None:
+        run = {
+            "settings": self.settings,
+            "rounds": self.module.stream.rounds,
+            "seconds": time.perf_counter() - self.started,
+            "stream": self.module.stream.state_dict(),
+            "totals": self.module.totals.state_dict(),
+            "callbacks": {callback.state_key: callback.state_dict() for callback in self.callbacks},
+            "logs": self.folder.log_sizes(),
+        }
+        saving.write(self.folder.checkpoint, self.module.agent, run=run)
+        self.saved = time.perf_counter()
+
+    def restore(self) -> None:
+        """Go back to the checkpoint, if this is the run that wrote it."""
+        saved = saving.read(self.folder.checkpoint)
+        if "run" not in saved:
+            raise ValueError(f"resume: {self.folder.checkpoint} holds an agent, but no run")
+        run = saved["run"]
+        self._refuse_changes(run["settings"], run["rounds"])
+        self.module.agent.load_state_dict(saved["state"])
+        self.module.stream.load_state_dict(run["stream"])
+        self.module.totals.load_state_dict(run["totals"])
+        for callback in self.callbacks:
+            if state := run["callbacks"].get(callback.state_key):
+                callback.load_state_dict(state)
+        self.started -= run["seconds"]
+        self.folder.rewind(run["logs"])
+
+    @contextmanager
+    def recording(self, progress: bool) -> Iterator[Dashboard]:
+        """Open the logs, and write a checkpoint if the block ends without an error."""
+        start, total = self.module.stream.position, self.module.stream.rounds
+        self.dashboard = Dashboard(self.folder.path, first_round=start and start + 1)
+        with (
+            closing(self.dashboard.experiment),
+            self.folder.curves.open("a", newline="") as self.curves,
+            tqdm(
+                initial=start, total=total, unit=" rounds", disable=not progress, miniters=1
+            ) as self.bar,
+        ):
+            self.rows = csv.writer(self.curves, lineterminator="\n")
+            if not self.curves.tell():
+                self.rows.writerow(self.summary())
+            yield self.dashboard
+            self._flush_and_save()
+
+    def on_train_batch_end(self, *_: Any) -> None:
+        summary = self.summary()
+        self.rows.writerow(summary.values())
+        self.bar.set_postfix_str(f"regret {summary['regret']:,.1f}", refresh=False)
+        self.bar.update(summary["rounds"] - self.bar.n)
+        if time.perf_counter() - self.saved >= self.every:
+            self._flush_and_save()
+
+    def _flush_and_save(self) -> None:
+        self.curves.flush()
+        with harmless(self.dashboard):
+            self.dashboard.experiment.flush()
+        self.save()
+
+    def _refuse_changes(self, before: dict[str, Any], rounds: int) -> None:
+        place, total = self.folder.path, self.module.stream.rounds
+        if total < rounds or (total > rounds and self.module.agent.needs_horizon):
+            why = "a run cannot shrink" if total < rounds else "this agent plans for its horizon"
+            raise ValueError(f"resume: rounds is {total}, but {place} has {rounds}, and {why}")
+        for name in before | self.settings:
+            then, now = before.get(name), self.settings.get(name)
+            unused = name.endswith("spec.horizon") and not self.module.agent.needs_horizon
+            if then != now and not unused:
+                raise ValueError(f"resume: {name} is {now}, but {place} was run with {then}")

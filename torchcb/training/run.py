@@ -1,0 +1,162 @@
+"""One training run, from its first round to its result."""
+
+import logging
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+import torch
+from lightning import Callback, Trainer
+from lightning.pytorch.loggers import Logger
+from lightning.pytorch.plugins.environments import LightningEnvironment
+from lightning.pytorch.utilities.exceptions import SIGTERMException
+
+from torchcb.agents import Agent
+from torchcb.core.checks import check_number
+from torchcb.envs import Environment
+from torchcb.training.callbacks import (
+    ActionDistribution,
+    Hyperparameters,
+    OracleLoss,
+    Regret,
+    Speed,
+)
+from torchcb.training.folder import RunFolder, new_folder
+from torchcb.training.module import BanditModule
+from torchcb.training.recorder import Recorder
+from torchcb.training.stopping import StopOnSignal
+
+
+@dataclass(frozen=True)
+class Result:
+    """How a run went. All but `out` is also in its result.json.
+
+    Attributes:
+        rounds: The number of rounds played.
+        regret: The sum of the best allowed mean less the played action's mean.
+        reward: The sum of the rewards.
+        oracle_loss: The mean square loss on rows not yet learned from; None without an oracle.
+        updates: The number of changes of policy.
+        seconds: The time spent, over all attempts.
+        out: The run's folder.
+    """
+
+    rounds: int
+    regret: float
+    reward: float
+    oracle_loss: float | None
+    updates: int
+    seconds: float
+    out: Path
+
+
+def default_callbacks() -> list[Callback]:
+    """New instances of the callbacks that `train` logs with."""
+    return [Regret(), OracleLoss(), ActionDistribution(), Speed(), Hyperparameters()]
+
+
+def train(
+    agent: Agent,
+    env: Environment,
+    rounds: int | None = None,
+    out: str | PathLike[str] | None = None,
+    *,
+    batch_size: int | None = None,
+    device: str | torch.device = "auto",
+    resume: bool = False,
+    callbacks: Sequence[Callback] = (),
+    checkpoint_every: float = 30.0,
+    progress: bool = False,
+    config: Mapping[str, Any] | None = None,
+) -> Result:
+    """Play `agent` against `env`, with a live dashboard and checkpoints in the folder `out`.
+
+    Ctrl-C and SIGTERM take effect once the batch has ended and a checkpoint is written.
+
+    Args:
+        agent: Learns in place, and ends on the device that it came on.
+        env: The problem.
+        rounds: The total. By default, all of a table's, or 10,000 of an endless environment's.
+        out: A folder that holds no other run. By default, a new one under runs/.
+        batch_size: Rounds between updates. By default, 2% of the rounds so far.
+        device: "cpu", "cuda" or "cuda:N". By default, CUDA where there is one.
+        resume: Continue from the checkpoint in `out`, if one has been written. The settings must
+            be the same, but `rounds` may be larger if the agent needs no horizon.
+        callbacks: Lightning callbacks to run after the default ones.
+        checkpoint_every: Seconds between checkpoints.
+        progress: Show a progress bar.
+        config: What to write to config.yaml. By default, the run's settings.
+    """
+    module = BanditModule(agent, env, rounds, batch_size)
+    target, home = pick_device(device), agent.device
+    every = check_number("checkpoint_every", checkpoint_every)
+    if resume and out is None:
+        raise ValueError("resume: expected out, the folder of the run to continue, got none")
+    folder = RunFolder(new_folder(type(env).__name__) if out is None else Path(out).expanduser())
+    callbacks = [*default_callbacks(), *callbacks]
+    recorder, stop = Recorder(module, folder, callbacks, target.type, every), StopOnSignal()
+    with folder.claimed(resume), stop.deferring():
+        if folder.checkpoint.exists():
+            recorder.restore()
+        folder.write_config(config or {"rounds": module.stream.rounds, **recorder.settings})
+        recorder.save()
+        if module.stream.position < module.stream.rounds:
+            with recorder.recording(progress) as dashboard:
+                try:
+                    _fit(module, target, dashboard, [*callbacks, recorder, stop])
+                finally:
+                    agent.to(home)
+        summary = recorder.summary()
+        if summary["rounds"] == module.stream.rounds:
+            folder.write_result(summary)
+    return Result(**summary, out=folder.path)
+
+
+def pick_device(name: str | torch.device) -> torch.device:
+    """A CPU or CUDA device: the others lack the float64 that least squares needs."""
+    present = ["cpu", *(f"cuda:{index}" for index in range(torch.cuda.device_count()))]
+    wanted = {"auto": present[:2][-1], "cuda": "cuda:0"}.get(str(name), str(name))
+    if wanted not in present:
+        raise ValueError(
+            f"device: expected auto or a device with float64 ({', '.join(present)}), got {name}"
+        )
+    return torch.device(wanted)
+
+
+def _fit(
+    module: BanditModule, device: torch.device, logger: Logger, callbacks: list[Callback]
+) -> None:
+    # Lightning answers SIGTERM between batches, as StopOnSignal does, but by raising.
+    with _quiet_lightning(), suppress(SIGTERMException):
+        Trainer(
+            accelerator=device.type,
+            devices=[device.index] if device.type == "cuda" else 1,
+            plugins=[LightningEnvironment()],  # one process, also inside a SLURM or MPI job
+            logger=logger,
+            callbacks=callbacks,
+            max_epochs=1,
+            log_every_n_steps=1,
+            enable_checkpointing=False,
+            enable_model_summary=False,
+            enable_progress_bar=False,
+        ).fit(module)
+
+
+@contextmanager
+def _quiet_lightning() -> Iterator[None]:
+    """Hide Lightning's tips and warnings, which concern a Trainer that the user did not set up."""
+    loggers = [logging.getLogger(name) for name in ("lightning.pytorch", "lightning.fabric")]
+    levels = [logger.level for logger in loggers]
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", module=r"lightning\.")
+        for logger in loggers:
+            logger.setLevel(logging.ERROR)
+        try:
+            yield
+        finally:
+            for logger, level in zip(loggers, levels, strict=True):
+                logger.setLevel(level)
