@@ -7,6 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from torchcb.core.checks import as_tensor, check_finite, check_number
+
 MIN_TOLERANCE = 1e-6
 _STEPS_PER_REFRESH = 200
 
@@ -29,26 +31,25 @@ def g_optimal_design(arms: Tensor | np.ndarray, tolerance: float = 0.1) -> Desig
     than their dtype's rounding do not count in the rank, so pass float32 arms as float32.
     The search is sequential, and runs on the CPU in float64 wherever the arms are.
     """
-    arms = arms.detach() if isinstance(arms, Tensor) else torch.tensor(arms, device="cpu")
+    device = arms.device if isinstance(arms, Tensor) else "cpu"
+    arms = as_tensor("arms", arms, "cpu")
     if arms.ndim != 2 or 0 in arms.shape:
-        raise ValueError(f"arms must have shape (N, d) with N, d >= 1, got {tuple(arms.shape)}")
-    if not arms.isfinite().all():
-        raise ValueError("arms must be finite, got NaN or infinity")
-    if not MIN_TOLERANCE <= tolerance < math.inf:
-        raise ValueError(f"tolerance must be finite and at least {MIN_TOLERANCE}, got {tolerance}")
+        raise ValueError(f"arms: expected shape (N, d) with N, d >= 1, got {tuple(arms.shape)}")
+    check_finite("arms", arms)
+    tolerance = check_number("tolerance", tolerance, MIN_TOLERANCE)
 
-    points = _span_coordinates(arms.cpu())
+    points = _span_coordinates(arms)
     rank = points.shape[1]
     weights = points.new_zeros(len(points))
     if rank == 0:
         weights[0] = 1
-        return Design(weights.to(arms.device), 0, 0.0)
+        return Design(weights.to(device), 0, 0.0)
 
     weights[_independent_rows(points)] = 1 / rank
     bound = (1 + tolerance) * rank
     while (max_leverage := float(_leverages(points, weights)[0].max())) > bound:
         weights = _frank_wolfe(points, weights, bound)
-    return Design(weights.to(arms.device), rank, max_leverage)
+    return Design(_thinned(points, weights).to(device), rank, max_leverage)
 
 
 def _span_coordinates(arms: Tensor) -> Tensor:
@@ -103,3 +104,22 @@ def _frank_wolfe(points: Tensor, weights: Tensor, bound: float) -> Tensor:
         inverse.addr_(direction, direction, alpha=-gain).div_(1 - step)
         leverages.sub_((points @ direction).square_(), alpha=gain).div_(1 - step)
     return weights / weights.sum()
+
+
+def _thinned(points: Tensor, weights: Tensor) -> Tensor:
+    """A design with the same V on at most r (r + 1) / 2 + 1 points, as Caratheodory promises.
+
+    Non-negative least squares finds a solution with no more non-zeros than it has equations.
+    """
+    rank = points.shape[1]
+    support = weights.nonzero()[:, 0]
+    if len(support) <= rank * (rank + 1) // 2 + 1:
+        return weights
+    from scipy.optimize import nnls  # slow to import, and seldom needed
+
+    chosen = points[support] / points[support].abs().max()
+    i, j = torch.triu_indices(rank, rank, device="cpu")
+    moments = torch.cat([chosen[:, i] * chosen[:, j], chosen.new_ones(len(chosen), 1)], dim=1).T
+    solution, _ = nnls(moments.numpy(), (moments @ weights[support]).numpy())
+    thinned = torch.zeros_like(weights).index_put_((support,), torch.from_numpy(solution))
+    return thinned / thinned.sum()

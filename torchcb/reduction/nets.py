@@ -7,12 +7,20 @@ theta* costs at most 2 * radius of regret a round.
 import itertools
 import math
 from collections.abc import Callable
-from numbers import Integral
 
 import torch
 from torch import Tensor
 from torch.nn.functional import normalize
 from torch.quasirandom import SobolEngine
+
+from torchcb.core.checks import (
+    as_tensor,
+    check_count,
+    check_finite,
+    check_number,
+    check_seed,
+    check_shape,
+)
 
 MAX_ENTRIES = 2**25  # N * d: 256 MB of float64
 
@@ -23,13 +31,12 @@ def sphere_net(features: int, radius: float, *, max_entries: int = MAX_ENTRIES) 
     Each face of the cube [-1, 1]^d is cut into m^(d-1) cells, m = ceil(sqrt(d - 1) / radius), and
     the centres are normalised, which brings no two points further apart. N = 2 d m^(d-1).
     """
-    _check_counts(features=features)
-    _check_lengths(radius=radius)
+    features = check_count("features", features)
+    radius = check_number("radius", radius, above=True)
     _check_size(_log_sphere_size(features, radius), features, max_entries)
     face = _cell_centres(features - 1, radius)
-    top = torch.cat([face.new_ones(len(face), 1), face], dim=1)
-    tops = normalize(top)
-    return torch.cat([sign * tops.roll(axis, 1) for axis in range(features) for sign in (1, -1)])
+    top = normalize(torch.cat([face.new_ones(len(face), 1), face], dim=1))
+    return torch.cat([sign * top.roll(axis, 1) for axis in range(features) for sign in (1, -1)])
 
 
 def quasi_random_directions(
@@ -39,14 +46,13 @@ def quasi_random_directions(
 
     Scrambled Sobol points go through the normal quantile function and are normalised.
     """
-    _check_counts(features=features, size=size)
+    features = check_count("features", features)
+    size = check_count("size", size)
     _check_size(math.log10(size), features, max_entries)
     if features > SobolEngine.MAXDIM:
-        raise ValueError(f"features must be at most {SobolEngine.MAXDIM}, got {features}")
-    if not isinstance(seed, Integral):
-        raise ValueError(f"seed must be an integer, got {seed!r}")
+        raise ValueError(f"features: expected at most {SobolEngine.MAXDIM}, got {features}")
     with torch.device("cpu"):
-        engine = SobolEngine(features, scramble=True, seed=int(seed))
+        engine = SobolEngine(features, scramble=True, seed=check_seed(seed))
         uniform = engine.draw(size + 1, dtype=torch.float64)[1:]  # the first is rounded to float32
     half_step = 2.0 ** -(SobolEngine.MAXBIT + 1)  # keeps the quantile finite and non-zero
     return normalize(torch.special.ndtri(uniform + half_step))
@@ -59,10 +65,11 @@ def sparse_net(
 
     It is `sphere_net(s, radius)` placed on each of the (d choose s) supports.
     """
-    _check_counts(features=features, sparsity=sparsity)
-    _check_lengths(radius=radius)
+    features = check_count("features", features)
+    sparsity = check_count("sparsity", sparsity)
+    radius = check_number("radius", radius, above=True)
     if sparsity > features:
-        raise ValueError(f"sparsity must be at most features = {features}, got {sparsity}")
+        raise ValueError(f"sparsity: expected at most features = {features}, got {sparsity}")
     log_supports = (
         math.lgamma(features + 1) - math.lgamma(sparsity + 1) - math.lgamma(features - sparsity + 1)
     ) / math.log(10)
@@ -87,9 +94,10 @@ def lipschitz_net(
     `lipschitz`. It is applied to a (radius / lipschitz)-net of the ball, and its values are not
     normalised, so each one lies in the image.
     """
-    _check_counts(latent_features=latent_features)
-    _check_lengths(radius=radius, lipschitz=lipschitz)
-    reach = radius / lipschitz
+    latent_features = check_count("latent_features", latent_features)
+    radius = check_number("radius", radius, above=True)
+    lipschitz = check_number("lipschitz", lipschitz, above=True)
+    reach = max(radius / lipschitz, math.ulp(0))
     _check_size(_log_cells(latent_features, reach), latent_features, max_entries)
     grid = _cell_centres(latent_features, reach)
     grid = grid[grid.norm(dim=1) <= 1 + reach]
@@ -100,11 +108,9 @@ def lipschitz_net(
 
 @torch.no_grad()
 def _image(function: Callable[[Tensor], Tensor], points: Tensor) -> Tensor:
-    image = torch.as_tensor(function(points.clone()), dtype=torch.float64, device="cpu")
-    if image.ndim != 2 or len(image) != len(points):
-        raise ValueError(f"function must return shape ({len(points)}, d), got {tuple(image.shape)}")
-    if not image.isfinite().all():
-        raise ValueError("function must return finite values, got NaN or infinity")
+    image = as_tensor("function", function(points.clone()), "cpu").double()
+    check_shape("function", image, (len(points), "d"))
+    check_finite("function", image)
     return image
 
 
@@ -130,23 +136,11 @@ def _log_sphere_size(features: int, radius: float) -> float:
 
 def _check_size(log_points: float, features: int, max_entries: int) -> None:
     """Sizes come as base-10 logarithms, since they can be too large even to write down."""
-    _check_counts(max_entries=max_entries)
+    max_entries = check_count("max_entries", max_entries)
     if log_points < 12 and round(10**log_points) * features <= max_entries:
         return
     points = f"{round(10**log_points):,}" if log_points < 12 else f"about 10^{log_points:.0f}"
     raise ValueError(
-        f"the net must fit in max_entries = {max_entries:,} numbers, got {points} points of "
-        f"{features} features; ask for a coarser net, or fewer quasi_random_directions"
+        f"max_entries: expected a net of at most {max_entries:,} numbers, got {points} points of "
+        f"{features} features. Ask for a coarser net, or a smaller set of quasi_random_directions"
     )
-
-
-def _check_counts(**counts: int) -> None:
-    for name, count in counts.items():
-        if not isinstance(count, Integral) or count < 1:
-            raise ValueError(f"{name} must be a positive integer, got {count!r}")
-
-
-def _check_lengths(**lengths: float) -> None:
-    for name, length in lengths.items():
-        if not 0 < length < math.inf:
-            raise ValueError(f"{name} must be positive and finite, got {length!r}")
