@@ -8,18 +8,25 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from torchcb import agents, envs, oracles, reduction, testing, training
-    from torchcb.agents import Agent, SquareCB
+    from torchcb.agents import Agent, LinTS, LinUCB, SquareCB
     from torchcb.core import Context, Decision, Spec
     from torchcb.oracles import Oracle
+    from torchcb.reduction import BatchedReduction, KnownReduction, ProductReduction, Reduction
     from torchcb.saving import load, save
     from torchcb.training import train
 
 _PACKAGES = ("agents", "envs", "oracles", "reduction", "testing", "training")
 _HOMES = {
     "Agent": "agents",
+    "BatchedReduction": "reduction",
     "Context": "core",
     "Decision": "core",
+    "KnownReduction": "reduction",
+    "LinTS": "agents",
+    "LinUCB": "agents",
     "Oracle": "oracles",
+    "ProductReduction": "reduction",
+    "Reduction": "reduction",
     "Spec": "core",
     "SquareCB": "agents",
     "load": "saving",
@@ -28,9 +35,15 @@ _HOMES = {
 }
 __all__ = [
     "Agent",
+    "BatchedReduction",
     "Context",
     "Decision",
+    "KnownReduction",
+    "LinTS",
+    "LinUCB",
     "Oracle",
+    "ProductReduction",
+    "Reduction",
     "Spec",
     "SquareCB",
     "agents",

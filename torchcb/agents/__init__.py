@@ -2,6 +2,16 @@
 
 from torchcb.agents.base import Agent
 from torchcb.agents.exploration import greedy, inverse_gap_weighting, uniform, with_floor
+from torchcb.agents.linear import LinTS, LinUCB
 from torchcb.agents.squarecb import SquareCB
 
-__all__ = ["Agent", "SquareCB", "greedy", "inverse_gap_weighting", "uniform", "with_floor"]
+__all__ = [
+    "Agent",
+    "LinTS",
+    "LinUCB",
+    "SquareCB",
+    "greedy",
+    "inverse_gap_weighting",
+    "uniform",
+    "with_floor",
+]

@@ -1,16 +1,36 @@
 """Environments: problems to play. They alone know the true means, and they count the regret."""
 
+from torchcb.envs.action_sets import (
+    FiniteContexts,
+    Misspecified,
+    Skewed,
+    Sparse,
+    Sphere,
+    Structured,
+    TwoSets,
+)
 from torchcb.envs.base import Environment, Outcome, Rounds, Simulation
+from torchcb.envs.corrupted import Corrupted
+from torchcb.envs.product import Product
 from torchcb.envs.synthetic import Clicks, Linear, Nonlinear
 from torchcb.envs.table import Table
 
 __all__ = [
     "Clicks",
+    "Corrupted",
     "Environment",
+    "FiniteContexts",
     "Linear",
+    "Misspecified",
     "Nonlinear",
     "Outcome",
+    "Product",
     "Rounds",
     "Simulation",
+    "Skewed",
+    "Sparse",
+    "Sphere",
+    "Structured",
     "Table",
+    "TwoSets",
 ]

@@ -1,5 +1,7 @@
 """The one least-squares implementation, under every linear oracle and learner."""
 
+import math
+
 import torch
 from torch import Tensor
 
@@ -42,36 +44,46 @@ class LeastSquares(Float64):
         self.register_buffer("factor", identity.mul_(self.penalty**0.5))
         self.register_buffer("solution", torch.zeros_like(self.moment))
 
-    def add(self, x: Tensor, y: Tensor, model: Tensor | None = None) -> None:
-        """Learn from rows x (B, d) with targets y (B, T). `model` (B,) says whose each is."""
-        rows = torch.cat([x.double(), y.double()], 1)
+    def add(
+        self, x: Tensor, y: Tensor, model: Tensor | None = None, jitter: float = JITTER
+    ) -> None:
+        """Learn from rows x (B, d) with targets y (B, T). `model` (B,) says whose each is.
+
+        V's diagonal grows by the fraction `jitter`, a penalty that no column's unit affects.
+        """
+        d, width = self.features, self.features + self.targets
+        # Matrix products run up to twice as fast on a multiple of four columns.
+        rows = torch.cat([x, y.double(), self.gram.new_zeros(y.shape[0], -width % 4)], 1)
         if model is None:
             touched, groups = rows.new_zeros(1, dtype=torch.int64), (rows,)
         else:
-            # Narrow integers sort several times faster.
-            ordered, order = model.int().sort(stable=True)
-            touched, counts = ordered.long().unique_consecutive(return_counts=True)
-            groups = rows.index_select(0, order).split(counts.tolist())
-        d = self.features
-        products = torch.stack([group.T @ group for group in groups])
-        gram = self.gram[touched].add_(products[:, :d, :d])
-        moment = self.moment[touched].add_(products[:, :d, d:])
+            ordered, order = model.sort(stable=True)
+            touched, counts = torch.unique_consecutive(ordered, return_counts=True)
+            groups = rows.index_select(0, order).split_with_sizes(counts.tolist())
+        products = torch.stack([torch.mm(group.t(), group) for group in groups])
+        gram = self.gram.index_select(0, touched).add_(products[:, :d, :d])
+        moment = self.moment.index_select(0, touched).add_(products[:, :d, d:width])
         matrix = gram.clone()
-        matrix.diagonal(dim1=1, dim2=2).mul_(1 + JITTER).add_(self.penalty)
+        matrix.diagonal(dim1=1, dim2=2).mul_(1 + jitter).add_(self.penalty)
         factor, failed = torch.linalg.cholesky_ex(matrix)
-        solution = torch.cholesky_solve(moment, factor)
-        if failed.any() or not (products.sum() + solution.sum()).isfinite():
+        if failed.any() or not math.isfinite(products.sum()):
             raise ValueError(
                 f"x: expected numbers whose squares float64 can add up, got {rows.abs().max():.3g}"
             )
-        self.gram[touched], self.moment[touched] = gram, moment
-        self.factor[touched], self.solution[touched] = factor, solution
+        self.solution.index_copy_(0, touched, torch.cholesky_solve(moment, factor))
+        self.gram.index_copy_(0, touched, gram)
+        self.moment.index_copy_(0, touched, moment)
+        self.factor.index_copy_(0, touched, factor)
 
     def leverage(self, x: Tensor) -> Tensor:
         """x' V^-1 x under every model: (B, d) -> (B, M)."""
         tiles = x.double().split(max(64, TILE // (self.models * self.features)))
         whitened = (torch.linalg.solve_triangular(self.factor, t.T, upper=False) for t in tiles)
         return torch.cat([tile.square_().sum(1).T for tile in whitened])
+
+    def spread(self, normal: Tensor) -> Tensor:
+        """Turn standard normal draws (M, d, S) into draws from N(0, V^-1)."""
+        return torch.linalg.solve_triangular(self.factor.mT, normal, upper=True)
 
     def log_determinant(self) -> Tensor:
         """(M,) log det(V / penalty), the information that each model has gained."""

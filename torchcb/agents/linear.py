@@ -1,0 +1,137 @@
+"""LinUCB and linear Thompson sampling: ridge regression on the played actions' own features."""
+
+import math
+from typing import Literal
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from torchcb.agents.base import Agent
+from torchcb.agents.exploration import greedy
+from torchcb.core import Context, Decision, Spec, generator
+from torchcb.core.checks import check_choice, check_count, check_number
+from torchcb.oracles import Ridge
+from torchcb.oracles.least_squares import TILE
+
+
+def confidence_radius(
+    log_determinant: Tensor, penalty: float, noise: float, norm: float, delta: float
+) -> Tensor:
+    """Beta = sqrt(penalty) norm + noise sqrt(2 log(1 / delta) + log det(V / penalty)).
+
+    With probability 1 - delta, |estimate - theta|_V <= beta in every round (Abbasi-Yadkori, Pal
+    and Szepesvari, 2011), for |theta| <= `norm` and `noise`-sub-Gaussian noise.
+    """
+    return penalty**0.5 * norm + noise * (2 * math.log(1 / delta) + log_determinant).sqrt()
+
+
+class RidgeAgent(Agent):
+    """An agent that explores by the uncertainty of its own `Ridge` oracle."""
+
+    needs_fork = False
+
+    def __init__(self, spec: Spec, penalty: float, floor: float, seed: int) -> None:
+        super().__init__(spec, seed, floor)
+        self.penalty, self.oracle = penalty, Ridge(spec, penalty)
+
+    def update(self, decision: Decision, reward: Tensor) -> None:
+        self.oracle.update(decision.context, decision.action, reward)
+
+    @property
+    def deviation(self) -> float:
+        """The rewards' standard deviation. Until they differ, 1, so that it keeps exploring."""
+        return self.oracle.rewards.deviation or 1.0
+
+
+class LinUCB(RidgeAgent):
+    """Plays the action with the largest <phi, estimate> + beta |phi|_(V^-1). Ties are shared.
+
+    Args:
+        spec: The problem's shape.
+        radius: Beta, in standard deviations of the rewards; or "theorem", for the radius that
+            holds with probability 1 - delta.
+        penalty: The ridge penalty.
+        noise: For "theorem", the noise's sub-Gaussian constant.
+        norm: For "theorem", a bound on the norm of the true weights, with rewards measured from
+            the middle of their range.
+        delta: For "theorem", the probability that the radius may fail.
+        floor: The least probability that an allowed action gets.
+        seed: Fixes the draws of actions.
+    """
+
+    def __init__(
+        self,
+        spec: Spec,
+        radius: float | Literal["theorem"] = 2.0,
+        penalty: float = 1.0,
+        noise: float = 1.0,
+        norm: float = 1.0,
+        delta: float = 0.05,
+        floor: float = 0.0,
+        seed: int = 0,
+    ) -> None:
+        super().__init__(spec, penalty, floor, seed)
+        if isinstance(radius, str):
+            check_choice("radius", radius, ["theorem"])
+        self.radius = radius if isinstance(radius, str) else check_number("radius", radius)
+        self.noise, self.norm = check_number("noise", noise), check_number("norm", norm)
+        self.delta = check_number("delta", delta, high=1, above=True)
+
+    def policy(self, context: Context) -> Tensor:
+        beta: float | Tensor
+        if isinstance(self.radius, str):
+            information = self.oracle.fit.log_determinant().sum()
+            beta = confidence_radius(information, self.penalty, self.noise, self.norm, self.delta)
+        else:
+            beta = self.radius * self.deviation
+        scores = self.oracle(context) + beta * self.oracle.leverage(context).sqrt()
+        return greedy(scores, context.mask)
+
+
+class LinTS(RidgeAgent):
+    """Linear Thompson sampling. Each update draws some weights, and each round follows one draw.
+
+    Args:
+        spec: The problem's shape.
+        scale: The draws' spread, in standard deviations of the rewards times V^(-1/2).
+        draws: The number of draws. Probabilities are multiples of its inverse, ties aside.
+        penalty: The ridge penalty.
+        floor: The least probability that an allowed action gets.
+        seed: Fixes every draw.
+    """
+
+    def __init__(
+        self,
+        spec: Spec,
+        scale: float = 0.7,
+        draws: int = 32,
+        penalty: float = 1.0,
+        floor: float = 0.0,
+        seed: int = 0,
+    ) -> None:
+        super().__init__(spec, penalty, floor, seed)
+        self.scale = check_number("scale", scale, above=True)
+        self.draws = check_count("draws", draws)
+
+    def policy(self, context: Context) -> Tensor:
+        fit, stream = self.oracle.fit, generator(self.seed, "draws", self.updates)
+        shape = fit.models, fit.features, self.draws
+        normal = torch.randn(shape, generator=stream, dtype=torch.float64, device="cpu")
+        offsets = self.scale * self.deviation * fit.spread(normal.to(self.device))
+        rows = max(1, TILE // (self.draws * (fit.features + int(self.count_actions(context)))))
+        tiles = (context[start : start + rows] for start in range(0, len(context), rows))
+        return torch.cat([self._vote(tile, offsets) for tile in tiles])
+
+    def _vote(self, context: Context, offsets: Tensor) -> Tensor:
+        """(B, K) the share of the draws that favour each action."""
+        x = offsets.new_empty(len(context), 0) if context.x is None else context.x.flatten(1)
+        x = pad(x.double(), (0, 1), value=1.0)
+        if context.action_features is None:
+            moves = torch.einsum("bp,kps->bsk", x, offsets)
+        else:
+            slopes = torch.einsum("bp,pds->bsd", x, offsets.reshape(x.shape[1], -1, self.draws))
+            # The last slope moves all the actions alike.
+            moves = slopes[..., :-1] @ context.action_features.double().mT
+        mask = None if context.mask is None else context.mask[:, None]
+        return greedy(self.oracle(context)[:, None] + moves, mask).mean(1)

@@ -1,0 +1,139 @@
+"""What all the reductions share: a learner names g(theta), and the agent plays for theta."""
+
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+
+from torchcb.agents import Agent
+from torchcb.core import Context, Decision, Spec
+from torchcb.core.checks import check_choice, check_rows
+from torchcb.core.inputs import check_reward
+from torchcb.core.randomness import derive_seed
+from torchcb.reduction.arm_sets import ArmSet
+from torchcb.reduction.cobe import COBE
+from torchcb.reduction.elimination import PhasedElimination
+from torchcb.reduction.learner import Learner
+from torchcb.reduction.mixture import Mixture
+from torchcb.reduction.posterior import ArmThompson, ArmUCB
+
+LearnerName = Literal["thompson", "ucb", "elimination", "cobe"]
+EXTRAS = ("theta", "row", "slot", "tag", "plan", "epoch")
+#: Larger rewards and features could overflow a sum of squares.
+LARGEST = 1e100
+
+
+def build_learner(learner: LearnerName | Learner | None, theory: bool) -> Learner:
+    """The learner of that name; with `theory`, one with worst-case constants."""
+    if isinstance(learner, Learner):
+        return learner
+    name = learner or ("elimination" if theory else "thompson")
+    check_choice("learner", name, ["elimination", "cobe"] + ["thompson", "ucb"] * (not theory))
+    if name in ("thompson", "ucb"):
+        return ArmThompson() if name == "thompson" else ArmUCB()
+    base = PhasedElimination("worst_case" if theory else "pairwise")
+    if name == "elimination":
+        return base
+    return COBE(base, caution=1.0) if theory else COBE(base)
+
+
+class BaseReduction(Agent):
+    """Plays the best action for the theta behind the learner's arm, and passes on the reward.
+
+    Subclasses say how a theta becomes an action, and when the learner may plan. A decision's
+    extras hold each round's `theta`, and the numbers of its `plan` and `epoch`.
+
+    Attributes:
+        unused: The number of rewards that the learner could not use.
+    """
+
+    spec: Spec
+    unused: int
+    epoch: int
+    plans: int
+
+    def __init__(self, spec: Spec, learner: Learner, floor: float, seed: int) -> None:
+        if spec is None:
+            raise ValueError("spec: expected a torchcb.Spec, got None")
+        super().__init__(spec, seed, floor)
+        self.learner, self.mixture = learner, Mixture()
+        self.needs_fork = not type(learner).__module__.startswith("torchcb.")
+        if learner.needs_horizon:
+            self.require_horizon(type(learner).__name__)
+        for counter in ("unused", "epoch", "plans"):
+            self.register_number(counter, 0)
+
+    def require_horizon(self, who: str) -> int:
+        if self.spec.horizon is None:
+            raise ValueError(
+                f"spec: {who} needs a horizon, got None; "
+                "use dataclasses.replace(spec, horizon=rounds)"
+            )
+        self.needs_horizon = True
+        return self.spec.horizon
+
+    def begin(self, arm_set: ArmSet, batch: int | None = None) -> None:
+        """Start an epoch: a fresh learner makes its first plan on these arms."""
+        self.arm_set, self.epoch = arm_set, self.epoch + 1
+        horizon = self.spec.horizon if self.needs_horizon else None
+        with self._fork("start", self.epoch):
+            with torch.device(self.device):
+                self.learner.start(arm_set.features, horizon, derive_seed(self.seed, self.epoch))
+            if not self.replan(batch):
+                raise ValueError(f"{type(self.learner).__name__}.plan: expected a first plan")
+
+    def replan(self, batch: int | None = None) -> bool:
+        """Ask the learner for a plan. Returns whether there is a new one."""
+        if (plan := self.learner.plan(self.arm_set.arms(), batch)) is not None:
+            self.mixture.adopt(plan, self.arm_set)
+            self.plans += 1
+        return plan is not None
+
+    def update(self, decision: Decision, reward: Tensor) -> bool:
+        self.report(decision, reward)
+        return self.replan()
+
+    def report(self, decision: Decision, reward: Tensor) -> None:
+        """Credit each reward to g(theta). Neither the context nor the action is read."""
+        if missing := [name for name in EXTRAS if name not in decision.extras]:
+            raise ValueError(f"decision: expected one that a reduction made, got no {missing[0]}")
+        usable = decision.extras["epoch"] == self.epoch
+        theta, row, slot, tag, plan, _ = (decision.extras[name][usable] for name in EXTRAS)
+        if len(theta):
+            # Many rounds share a theta, and g is the costly step.
+            distinct, inverse = (plan * 2**24 + slot).unique(return_inverse=True)
+            first = torch.empty_like(distinct)
+            first[inverse] = torch.arange(len(inverse), device=self.device)
+            pulled = self.arm_set.g(theta[first], row[first])[inverse]
+            self.unused += self.learner.observe(pulled, reward[usable], tag) or 0
+        self.unused += len(reward) - len(theta)
+
+    def learn(self, decision: Decision, reward: Any) -> None:
+        if isinstance(decision, Decision):
+            reward = check_reward(reward, decision.context)
+            check_rows("reward", reward, reward.abs() < LARGEST, f"a size below {LARGEST:g}")
+        super().learn(decision, reward)
+
+    def diagnostics(self) -> dict[str, float]:
+        """The learner's figures, and the counts of policy switches and of unused rewards."""
+        arms = self.arm_set.arms()
+        listed = (
+            {"active_arms": len(arms.vectors), "misspecification": arms.error}
+            if arms.vectors is not None
+            else {}
+        )
+        counts = {"switches": self.updates, "unused_rewards": self.unused}
+        return listed | self.learner.diagnostics() | counts
+
+    def draw_slots(self, context: Context) -> dict[str, Tensor]:
+        """Each round's entry of the plan, as a decision's extras."""
+        slot, mixture = self.mixture.draw(len(context), self.stream), self.mixture
+        extras = {"theta": mixture.theta[slot], "row": mixture.row[slot], "tag": mixture.tag[slot]}
+        numbers = {"plan": self.plans, "epoch": self.epoch}
+        return extras | {"slot": slot} | {k: torch.full_like(slot, v) for k, v in numbers.items()}
+
+    def check_horizon(self, context: Context) -> None:
+        if self.needs_horizon and (horizon := self.spec.horizon):
+            check_rows(
+                "round", context.round, context.round < horizon, f"below {horizon} (horizon)"
+            )

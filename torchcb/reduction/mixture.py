@@ -1,0 +1,57 @@
+"""A learner's plan, checked and translated into thetas."""
+
+import torch
+from torch import Tensor
+
+from torchcb.core import Float64
+from torchcb.core.checks import check_finite, check_rows, check_shape
+from torchcb.reduction.arm_sets import ArmSet
+from torchcb.reduction.learner import Plan
+
+
+class Mixture(Float64):
+    """The plan in force: M thetas, the learner's labels for them, and their probabilities."""
+
+    #: Probabilities are whole multiples of 1 / `TOTAL`, so they add up exactly in any order.
+    TOTAL = 2**52
+    theta: Tensor
+    row: Tensor
+    tag: Tensor
+    mass: Tensor
+
+    def __init__(self) -> None:
+        super().__init__()
+        for name in ("theta", "row", "tag", "mass"):
+            self.register_resizable(name, torch.empty(0))
+
+    def adopt(self, plan: Plan, arm_set: ArmSet) -> None:
+        choice, size = plan.choice, len(plan.choice)
+        if not size:
+            raise ValueError("Plan.choice: expected at least one arm, got none")
+        if choice.is_floating_point():
+            check_shape("Plan.choice", choice, (size, arm_set.features))
+            check_finite("Plan.choice", choice := choice.double())
+        elif (vectors := arm_set.arms().vectors) is None:
+            raise ValueError("Plan.choice: expected directions, since no arms are listed, got rows")
+        else:
+            valid = (choice >= 0) & (choice < len(vectors))
+            check_shape("Plan.choice", choice, (size,))
+            check_rows("Plan.choice", choice, valid, f"rows from 0 to {len(vectors) - 1}")
+        theta, row = arm_set.resolve(choice)
+        weights = theta.new_ones(size) if plan.weights is None else plan.weights.double()
+        tag = torch.zeros_like(row) if plan.tags is None else plan.tags
+        check_shape("Plan.weights", weights, (size,))
+        check_shape("Plan.tags", tag, (size,))
+        shares = weights / weights.abs().sum()
+        check_rows("Plan.weights", weights, shares >= 0, "probabilities")
+        self.theta, self.row, self.tag = theta, row, tag
+        self.mass = (shares * self.TOTAL).long()
+
+    def draw(self, rounds: int, stream: torch.Generator) -> Tensor:
+        """(B,) slots, which depend on no context."""
+        ends = self.mass.cpu().cumsum(0)
+        points = torch.randint(int(ends[-1]), (rounds,), generator=stream, device="cpu")
+        return torch.searchsorted(ends, points, right=True).to(self.mass.device)
+
+    def probability(self, mass: Tensor) -> Tensor:
+        return mass.double() / self.mass.sum()

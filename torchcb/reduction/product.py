@@ -1,0 +1,74 @@
+"""The reduction for product contexts."""
+
+import torch
+from torch import Tensor
+
+from torchcb.core import Context, Decision, Spec
+from torchcb.reduction.arm_sets import Corners
+from torchcb.reduction.base import BaseReduction, LearnerName, build_learner
+from torchcb.reduction.learner import Learner
+
+MAX_LISTED = 16
+
+
+class ProductReduction(BaseReduction):
+    """Algorithm 2 of "Contexts can be Cheap", for a context that offers choices (B, d, m).
+
+    The learner picks, for each coordinate, whether to play its largest or its smallest choice.
+    That is a linear bandit in 2d dimensions, with no g to estimate. A decision's `probs` are each
+    coordinate's own, and its `propensity` is that of the whole action.
+
+    Args:
+        spec: The problem's shape, with `coordinates`.
+        learner: As for `Reduction`. One that eliminates lists all 2^d arms, so needs d <= 16.
+        theory: Use elimination with worst-case widths. It needs `spec.horizon`.
+        seed: Fixes every draw.
+    """
+
+    takes_products = True
+
+    def __init__(
+        self,
+        spec: Spec,
+        learner: LearnerName | Learner | None = None,
+        theory: bool = False,
+        seed: int = 0,
+    ) -> None:
+        super().__init__(spec, build_learner(learner, theory), 0.0, seed)
+        self.theory, listed = theory, self.learner.needs_finite_arms
+        if not spec.coordinates or spec.size or spec.action_features:
+            raise ValueError(f"spec: ProductReduction needs coordinates alone, got {spec}")
+        if listed and spec.coordinates > MAX_LISTED:
+            raise ValueError(
+                f"learner: {type(self.learner).__name__} would list 2^{spec.coordinates} arms, "
+                f"over the limit of 2^{MAX_LISTED}; use 'thompson'"
+            )
+        self.begin(Corners(spec.coordinates, listed))
+
+    def policy(self, context: Context) -> Tensor:
+        high, low, choices = _extremes(context)
+        upward = ((self.mixture.theta >= 0) * self.mixture.mass[:, None]).sum(0)
+        options = torch.arange(choices, device=context.device)
+        mass = (high[..., None] == options) * upward[:, None]
+        mass += (low[..., None] == options) * (self.mixture.mass.sum() - upward)[:, None]
+        return self.mixture.probability(mass)
+
+    def decide(self, context: Context) -> Decision:
+        self.check_horizon(context)
+        high, low, _ = _extremes(context)
+        extras, planned = self.draw_slots(context), self.mixture.theta
+        # Another theta plays the same action if it agrees wherever the two ends differ.
+        signs = extras["theta"] * (high != low)
+        agrees = signs @ planned.T == signs.abs().sum(1, keepdim=True)
+        propensity = self.mixture.probability((agrees * self.mixture.mass).sum(1))
+        action = high.where(extras["theta"] >= 0, low)
+        return Decision(context, action, propensity, self.policy(context), extras)
+
+
+def _extremes(context: Context) -> tuple[Tensor, Tensor, int]:
+    """(B, d) the first largest and first smallest choice of each coordinate, and m."""
+    assert context.choices is not None
+    if context.mask is not None:
+        raise ValueError("mask: expected none for a product context, got one")
+    choices = context.choices.double()
+    return choices.argmax(2), choices.argmin(2), choices.shape[2]
