@@ -8,7 +8,7 @@ from torch import Tensor
 
 from torchcb.agents.exploration import with_floor
 from torchcb.core import Context, Decision, Spec, Stateful, generator, pick, sample, seeded
-from torchcb.core.checks import check_number, check_rows, check_seed, check_shape
+from torchcb.core.checks import check_number, check_range, check_rows, check_seed, check_shape
 from torchcb.core.inputs import build_context, check_context, check_reward
 
 
@@ -103,8 +103,8 @@ class Agent(Stateful):
         if decision.action.device != self.device:
             decision = decision.to(self.device)
         check_context(decision.context, self.spec)
-        propensity = decision.propensity
-        check_rows("propensity", propensity, (propensity > 0) & (propensity <= 1), "0 < p <= 1")
+        least = torch.finfo(decision.propensity.dtype).tiny
+        check_range("propensity", decision.propensity, least, 1, "a probability above 0")
         # Training must work under the caller's no_grad or inference_mode.
         with torch.inference_mode(False), torch.enable_grad(), self._fork("learn", self.learned):
             reward = check_reward(reward, decision.context)

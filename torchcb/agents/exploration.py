@@ -19,9 +19,9 @@ def inverse_gap_weighting(
     `gamma` is finite and not negative: one number, or (B,) of them.
     """
     gap = gaps(scores, mask)
-    best = gap == 0
+    best = 1 - gap.sign()
     rate = gamma.unsqueeze(-1) if isinstance(gamma, Tensor) else gamma
-    probs = 1 / (count_allowed(scores, mask) + rate * gap)
+    probs = (rate * gap + count_allowed(scores, mask)).reciprocal_()
     if mask is not None:
         probs = probs.where(mask, 0)
     # Each best action has 1 / K so far.

@@ -10,7 +10,7 @@ from torch import Tensor
 from torchcb.agents.base import Agent
 from torchcb.agents.exploration import count_allowed, inverse_gap_weighting
 from torchcb.core import Context, Decision, Spec
-from torchcb.core.checks import check_choice, check_finite, check_number, check_rows, check_shape
+from torchcb.core.checks import check_choice, check_finite, check_number, check_range, check_shape
 from torchcb.oracles import Oracle
 from torchcb.oracles.calls import predict, teach
 from torchcb.oracles.scales import RewardScale
@@ -92,14 +92,14 @@ class SquareCB(Agent):
     def decide(self, context: Context) -> Decision:
         if self.gamma == "theorem":
             last = self._theorem_terms()[0] - 1
-            check_rows("round", context.round, context.round <= last, f"at most {last} (horizon)")
+            check_range("round", context.round, 0, last, f"at most {last} (horizon)")
         probs, extras = self._weigh(context)
         return self.draw(context, probs, **extras)
 
     def update(self, decision: Decision, reward: Tensor) -> None:
         if self.gamma == "theorem":
             low, high = self._theorem_terms()[1]
-            check_rows("reward", reward, reward.clamp(low, high) == reward, f"{low:g} to {high:g}")
+            check_range("reward", reward, low, high, f"{low:g} to {high:g} (reward_range)")
         teach(self.oracle, decision.context, decision.action, reward)
         self.rewards.add(reward)
 

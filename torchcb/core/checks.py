@@ -27,6 +27,8 @@ def as_tensor(name: str, value: Any, device: torch.device | str, copy: bool = Fa
 
 def check_shape(name: str, value: Tensor, expected: Sequence[int | str]) -> None:
     """A letter in `expected` stands for any size."""
+    if value.shape == expected:
+        return
     if value.ndim != len(expected) or any(
         size != wanted and not isinstance(wanted, str)
         for size, wanted in zip(value.shape, expected, strict=True)
@@ -43,9 +45,14 @@ def check_rows(name: str, value: Tensor, valid: Tensor, expected: str) -> None:
         raise ValueError(f"{name}: expected {expected}, got {got!r:.60} in row {place[0]}")
 
 
+def check_range(name: str, value: Tensor, low: float, high: float, expected: str) -> None:
+    if not torch.equal(within := value.clamp(low, high), value):
+        check_rows(name, value, within == value, expected)
+
+
 def check_finite(name: str, value: Tensor) -> None:
     # One sum clears good input several times faster than a test of each entry.
-    if value.is_floating_point() and not math.isfinite(value.sum()):
+    if value.is_floating_point() and not math.isfinite(value.sum().item()):
         check_rows(name, value, value.isfinite(), "finite numbers")
 
 

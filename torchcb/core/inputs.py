@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchcb.core.checks import as_tensor, check_finite, check_rows, check_shape
+from torchcb.core.checks import as_tensor, check_finite, check_range, check_rows, check_shape
 from torchcb.core.records import Context, Spec
 
 
@@ -57,7 +57,7 @@ def check_context(context: Context, spec: Spec | None) -> None:
                 expected, got = ("some", "none") if wanted else ("none", "some")
                 raise ValueError(f"{name}: expected {expected} for {spec}, got {got}")
         if context.x is not None:
-            check_shape("x", context.x, ("B", *spec.shape))
+            check_shape("x", context.x, (size, *spec.shape))
         elif spec.size:
             raise ValueError(f"x: expected rows of shape {spec.shape}, got none")
         if context.choices is not None:
@@ -88,5 +88,4 @@ def check_action(action: Tensor, size: int, actions: int | None) -> None:
     if action.dtype != torch.int64:
         raise ValueError(f"action: expected int64 indices, got {action.dtype}")
     if actions is not None:
-        valid = action.clamp(0, actions - 1) == action
-        check_rows("action", action, valid, f"indices from 0 to {actions - 1}")
+        check_range("action", action, 0, actions - 1, f"indices from 0 to {actions - 1}")

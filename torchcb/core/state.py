@@ -8,6 +8,8 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+PLAIN = {int, float, bool, str, type(None)}
+
 
 class Stateful(nn.Module):
     """A module that continues exactly from its `state_dict`, a flat dict of tensors.
@@ -20,6 +22,13 @@ class Stateful(nn.Module):
         super().__init__()
         self._numbers: list[str] = []
         self._resizable: list[str] = []
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        # Counters change on every call, and nn.Module's checks cost more than a tensor operation.
+        if type(value) in PLAIN and name in self.__dict__:
+            self.__dict__[name] = value
+        else:
+            super().__setattr__(name, value)
 
     def register_number(self, name: str, value: float) -> None:
         """Keep a Python int or float, such as a counter, in the state."""

@@ -11,7 +11,7 @@ from torchcb.data.columns import Column
 
 MAX_CATEGORIES = 1000
 #: Means and deviations are taken over at most this many evenly spaced rows.
-SCALE_ROWS = 2**15
+SCALE_ROWS = 2**14
 ID_NAME = re.compile(r"|column0+|unnamed: ?0|__index_level_0__|#|(.*[ _.])?(id|idx|index|row|no)")
 
 

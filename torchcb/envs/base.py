@@ -79,7 +79,7 @@ class Environment(Stateful):
         if (mask := rounds.context.mask) is not None:
             check_rows("action", action, pick(mask, action), "an allowed action")
             values = values.double().where(mask, -torch.inf)
-        regret = values.amax(1).double() - pick(values, action).double()
+        regret = values.amax(1).double().sub_(pick(values, action))
         check_finite("the environment's rewards and means", regret)
         return Outcome(pick(rounds.rewards, action).double(), regret)
 

@@ -150,13 +150,14 @@ class Table(Environment):
             [
                 self._order(turn)[max(start - turn * size, 0) : stop - turn * size]
                 for turn in range(start // size, (stop - 1) // size + 1)
-            ]
+            ],
+            dtype=np.int64,
         )
         x = self._x.take(rows) if isinstance(self._x, Features) else torch.from_numpy(self._x[rows])
-        rewards = self._answers[rows]
+        rewards = self._answers.take(rows, axis=0)
         if rewards.ndim == 1:
-            classes, rewards = rewards, np.zeros((len(rows), len(self.action_names)), np.float32)
-            rewards[np.arange(len(rows)), classes] = 1
+            actions = np.arange(len(self.action_names), dtype=rewards.dtype)
+            rewards = np.equal.outer(actions, rewards).astype(np.float32).T
         context = Context(x, round=torch.arange(start, stop, device="cpu"))
         return Rounds(context, torch.from_numpy(rewards))
 

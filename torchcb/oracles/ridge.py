@@ -45,12 +45,14 @@ class Ridge(Oracle):
     def forward(self, context: Context) -> Tensor:
         middle = self.rewards.middle
         of_reward, of_one = self.fit.solution.unbind(2)
-        weights, x = of_reward.sub(of_one, alpha=middle), _inputs(context)
+        weights, x = of_reward.sub(of_one, alpha=middle), _inputs(context).double()
         if context.action_features is None:
-            offsets = x @ weights.T
+            offsets = torch.mm(weights, x.t()).t()  # in this layout, sums over K are far faster
         else:
             slopes = x @ weights.view(x.shape[1], -1)
-            offsets = torch.einsum("bkd,bd->bk", _with_one(context.action_features), slopes)
+            offsets = torch.einsum(
+                "bkd,bd->bk", _with_one(context.action_features).double(), slopes
+            )
         if self.vaw:
             offsets /= 1 + self.leverage(context)
         return offsets.add_(middle)
@@ -90,7 +92,7 @@ class Ridge(Oracle):
 
 
 def _with_one(features: Tensor) -> Tensor:
-    return pad(features.double(), (0, 1), value=1.0)
+    return pad(features, (0, 1), value=1)
 
 
 def _inputs(context: Context) -> Tensor:
@@ -102,4 +104,8 @@ def _inputs(context: Context) -> Tensor:
 
 def _products(x: Tensor, actions: Tensor) -> Tensor:
     """(B, p), (B, K, d') -> (B K, p (d' + 1)): each input times each entry of (a, 1)."""
-    return torch.einsum("bp,bkd->bkpd", x, _with_one(actions)).flatten(2).flatten(0, 1)
+    return (
+        torch.einsum("bp,bkd->bkpd", x.double(), _with_one(actions).double())
+        .flatten(2)
+        .flatten(0, 1)
+    )

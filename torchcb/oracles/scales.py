@@ -46,10 +46,12 @@ class RewardScale(Stateful):
             self.register_number(name, value)
 
     def add(self, reward: Tensor) -> None:
-        moments = torch.stack([*torch.var_mean(reward, correction=0), *reward.aminmax()])
-        variance, mean, low, high = moments.tolist()
+        size, low, high = reward.shape[0], *reward.aminmax()
+        above = reward - low  # exactly 0 while the rewards are equal
+        low, high, total, squares = torch.stack([low, high, above.sum(), above.dot(above)]).tolist()
+        batch = size, low + total / size, max(squares - total * total / size, 0.0)
         self.count, self.mean, self.squares = merge_moments(
-            (self.count, self.mean, self.squares), (len(reward), mean, variance * len(reward))
+            (self.count, self.mean, self.squares), batch
         )
         self.low, self.high = min(self.low, low), max(self.high, high)
 

@@ -16,8 +16,8 @@ from torchcb.training.monitor import Monitor, Values, harmless
 class Regret(Monitor):
     """Logs regret/cumulative, regret/recent, reward/average and reward/recent."""
 
-    def measure(self, step: Step, module: BanditModule) -> dict[str, Tensor]:
-        return {"regret": step.outcome.regret.sum(), "reward": step.outcome.reward.sum()}
+    def measure(self, step: Step, module: BanditModule) -> Values:
+        return step.sums
 
     def report(self, recent: Values, total: Values, module: BanditModule) -> Values:
         return {
@@ -36,10 +36,10 @@ class OracleLoss(Monitor):
     bound/expected_regret with the bound/lemma_2 that holds above it.
     """
 
-    def measure(self, step: Step, module: BanditModule) -> dict[str, Tensor]:
-        if step.oracle_loss is None:
+    def measure(self, step: Step, module: BanditModule) -> Values:
+        if "loss" not in step.sums:
             return {}
-        sums = {"loss": step.oracle_loss.sum()}
+        sums: Values = {"loss": step.sums["loss"]}
         if step.rounds.means is None:
             return sums
         probs, extras, mask = step.decision.probs, step.decision.extras, step.decision.context.mask
@@ -78,16 +78,16 @@ class ActionDistribution(Monitor):
     exploration/mass the probability off its likeliest action, and exploration/gamma SquareCB's.
     """
 
-    def measure(self, step: Step, module: BanditModule) -> dict[str, Tensor]:
+    def measure(self, step: Step, module: BanditModule) -> Values:
         probs = step.decision.probs
         if probs.ndim != 2:
             return {}
         # Event files hold float32, in which this is several times faster.
         probs = probs.float()
-        sums = {
+        sums: Values = {
             "actions": probs.sum(0),
-            "entropy": -(probs * probs.clamp_min(1e-30).log_()).sum(),
-            "mass": (1 - probs.amax(1)).sum(),
+            "entropy": -probs.clamp_min(1e-30).log_().mul_(probs).sum().item(),
+            "mass": len(probs) - probs.amax(1).sum(dtype=torch.float64).item(),
         }
         if "gamma" in step.decision.extras:
             sums["gamma"] = step.decision.extras["gamma"].sum()

@@ -1,12 +1,10 @@
 """The LightningModule: one training step plays one batch of rounds and learns from it."""
 
-from dataclasses import dataclass
-from functools import cached_property
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from lightning import LightningModule
-from torch import Tensor
 
 from torchcb.agents import Agent
 from torchcb.core import Decision, Stateful, pick
@@ -17,18 +15,23 @@ from torchcb.training.stream import RoundStream
 
 @dataclass(eq=False)
 class Step:
-    """One played batch, as callbacks find it in `outputs["step"]`."""
+    """One played batch, as callbacks find it in `outputs["step"]`.
+
+    Attributes:
+        sums: The batch's total "regret" and "reward". With an oracle, also the "loss": the sum of
+            the squared errors of the predictions that it made before learning from these rounds.
+    """
 
     rounds: Rounds
     decision: Decision
     outcome: Outcome
+    sums: dict[str, float] = field(init=False)
 
-    @cached_property
-    def oracle_loss(self) -> Tensor | None:
-        """(B,) squared errors of the predictions made before learning; None without an oracle."""
-        if (predictions := self.decision.extras.get("predictions")) is None:
-            return None
-        return (pick(predictions, self.decision.action).cpu() - self.outcome.reward).square()
+    def __post_init__(self) -> None:
+        self.sums = {name: values.sum().item() for name, values in vars(self.outcome).items()}
+        if (predictions := self.decision.extras.get("predictions")) is not None:
+            error = pick(predictions, self.decision.action).cpu() - self.outcome.reward
+            self.sums["loss"] = error.dot(error).item()
 
 
 class Totals(Stateful):
@@ -45,23 +48,26 @@ class Totals(Stateful):
             self.register_number(name, 0)
 
     def add(self, step: Step) -> None:
-        self.regret += step.outcome.regret.sum().item()
-        self.reward += step.outcome.reward.sum().item()
-        if step.oracle_loss is not None:
-            self.square_loss += step.oracle_loss.sum().item()
-            self.predicted += len(step.oracle_loss)
+        self.regret += step.sums["regret"]
+        self.reward += step.sums["reward"]
+        if "loss" in step.sums:
+            self.square_loss += step.sums["loss"]
+            self.predicted += len(step.rounds)
 
     @property
     def oracle_loss(self) -> float | None:
         return self.square_loss / self.predicted if self.predicted else None
 
 
-class BanditModule(LightningModule):
+class BanditModule(LightningModule, Stateful):
     """Plays an agent against an environment, in one epoch: `trainer.fit(module)`.
 
     The agent goes to the trainer's device. The environment stays on the CPU.
     `rounds` and `batch_size` are as for `RoundStream`.
     """
+
+    #: Whether `global_step` advances. Lightning's checkpoints and `max_steps` depend on it.
+    counts_steps = True
 
     def __init__(
         self,
@@ -104,7 +110,7 @@ class BanditModule(LightningModule):
         return self.stream
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
-        # Lightning counts optimizer steps, and writes no checkpoint while that count stands still.
+        # `global_step` counts the steps of Lightning's optimizers, and agents keep their own.
         return _Clock([{"params": []}], {})
 
     def transfer_batch_to_device(
@@ -122,7 +128,8 @@ class BanditModule(LightningModule):
         outcome = self.stream.env.play(rounds, decision.action.cpu())
         self.agent.learn(decision, outcome.reward)
         self.totals.add(step := Step(rounds, decision, outcome))
-        self.optimizers().step()  # type: ignore[union-attr]
+        if self.counts_steps:
+            self.optimizers().step()  # type: ignore[union-attr]
         return {"step": step}
 
     def on_train_epoch_end(self) -> None:

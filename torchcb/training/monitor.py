@@ -22,7 +22,7 @@ class Monitor(Callback):
 
     Args:
         every: The least number of rounds between points. By default, points start dense and
-            thin out to 1/200 of the run.
+            thin out to 1/100 of the run.
     """
 
     def __init__(self, every: int | None = None) -> None:
@@ -31,7 +31,7 @@ class Monitor(Callback):
         self.recent: Values = {}
         self.total: Values = {}
 
-    def measure(self, step: Step, module: BanditModule) -> dict[str, Tensor]:
+    def measure(self, step: Step, module: BanditModule) -> Values:
         """Sums over the batch's rounds, each a single number or a vector."""
         return {}
 
@@ -44,10 +44,11 @@ class Monitor(Callback):
 
     def on_train_batch_end(self, trainer: Trainer, module: Any, outputs: Any, *_: Any) -> None:
         now, end = module.stream.position, module.stream.rounds
+        spacing = self.every or min(max(now // 8, end // 2000), end // 100)
         with harmless(self):
             for name, value in self.measure(outputs["step"], module).items():
-                _accumulate(self.recent, name, value.cpu() if value.ndim else value.item())
-            if now - self.logged < (self.every or min(now // 8, end // 200)) and now < end:
+                _accumulate(self.recent, name, value)
+            if now - self.logged < spacing and now < end:
                 return
             for name, value in self.recent.items():
                 _accumulate(self.total, name, value)
@@ -74,6 +75,8 @@ def harmless(logger: object) -> Iterator[None]:
 
 def _accumulate(sums: Values, name: str, value: Any) -> None:
     before = sums.get(name, 0)
+    if isinstance(value, Tensor):
+        value = value.cpu() if value.ndim else value.item()
     if isinstance(before, Tensor) and len(before) != len(value):  # K has changed
         before, value = (
             pad(v, (0, max(len(before), len(value)) - len(v))) for v in (before, value)
