@@ -122,7 +122,10 @@ class Agent(Stateful):
         return with_floor(probs, self.floor, context.mask) if self.floor else probs
 
     def _checked_policy(self, context: Context) -> Tensor:
-        name, probs = f"{type(self).__name__}.policy", self.policy(context).double()
+        return self._checked_probs(context, self.policy(context))
+
+    def _checked_probs(self, context: Context, probs: Tensor) -> Tensor:
+        name, probs = f"{type(self).__name__}.policy", probs.double()
         if context.choices is None:
             check_shape(name, probs, (len(context), self.count_actions(context)))
         total = probs.sum(-1, keepdim=True)

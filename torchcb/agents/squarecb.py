@@ -7,13 +7,11 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from torchcb.agents.base import Agent
 from torchcb.agents.exploration import count_allowed, inverse_gap_weighting
+from torchcb.agents.regression import RegressionAgent
 from torchcb.core import Context, Decision, Spec
-from torchcb.core.checks import check_choice, check_finite, check_number, check_range, check_shape
+from torchcb.core.checks import check_choice, check_number, check_range
 from torchcb.oracles import Oracle
-from torchcb.oracles.calls import predict, teach
-from torchcb.oracles.scales import RewardScale
 
 Gamma = float | Literal["adaptive", "theorem"] | Callable[[int], float]
 
@@ -30,7 +28,7 @@ def theorem_gamma(
     return (actions * horizon / (regret + math.log(2 / delta))) ** 0.5
 
 
-class SquareCB(Agent):
+class SquareCB(RegressionAgent):
     """Plays each action with a probability that falls with its predicted gap to the best.
 
     A decision's extras are the oracle's `predictions` (B, K), the `scores` (B, K) that were
@@ -64,18 +62,12 @@ class SquareCB(Agent):
         spec: Spec | None = None,
         seed: int = 0,
     ) -> None:
-        if not isinstance(oracle, Oracle):
-            raise ValueError(
-                f"oracle: expected a torchcb.Oracle, got {type(oracle).__name__}; "
-                "torchcb.oracles.Neural makes one of any module"
-            )
-        super().__init__(spec or oracle.spec, seed, floor)
-        self.oracle, self.needs_fork = oracle, callable(gamma) or not oracle.self_contained
+        super().__init__(oracle, floor, spec, seed)
+        self.needs_fork |= callable(gamma)
         self.gamma, self.oracle_regret = gamma, oracle_regret
         self.gamma_scale = check_number("gamma_scale", gamma_scale, above=True)
         self.optimism = check_number("optimism", optimism)
         self.delta = check_number("delta", delta, high=1, above=True)
-        self.rewards = RewardScale()
         if optimism and not oracle.offers("width"):
             raise ValueError(f"optimism: needs a width, and {type(oracle).__name__} has none")
         if isinstance(gamma, str):
@@ -86,28 +78,22 @@ class SquareCB(Agent):
             self.needs_horizon = True
             self._theorem_terms()
 
-    def policy(self, context: Context) -> Tensor:
-        return self._weigh(context)[0]
-
     def decide(self, context: Context) -> Decision:
         if self.gamma == "theorem":
             last = self._theorem_terms()[0] - 1
             check_range("round", context.round, 0, last, f"at most {last} (horizon)")
-        probs, extras = self._weigh(context)
-        return self.draw(context, probs, **extras)
+        return super().decide(context)
 
     def update(self, decision: Decision, reward: Tensor) -> None:
         if self.gamma == "theorem":
             low, high = self._theorem_terms()[1]
             check_range("reward", reward, low, high, f"{low:g} to {high:g} (reward_range)")
-        teach(self.oracle, decision.context, decision.action, reward)
-        self.rewards.add(reward)
+        super().update(decision, reward)
 
-    def _weigh(self, context: Context) -> tuple[Tensor, dict[str, Tensor]]:
-        scores = predictions = self._checked("predictions", predict(self.oracle, context), context)
+    def weigh(self, context: Context) -> tuple[Tensor, dict[str, Tensor]]:
+        scores = predictions = self.predictions(context)
         if self.optimism:
-            width = self._checked("width", predict(self.oracle, context, width=True), context)
-            scores = predictions + self.optimism * width
+            scores = predictions + self.optimism * self.width(context)
         gamma = self._gamma(count_allowed(scores, context.mask))
         gamma = torch.as_tensor(gamma, dtype=torch.float64, device=context.device).view(-1)
         extras = {"predictions": predictions, "scores": scores, "gamma": gamma.expand(len(context))}
@@ -131,13 +117,3 @@ class SquareCB(Agent):
         if regret is None and self.oracle.offers("regret_bound"):
             regret = self.oracle.regret_bound(spec.horizon)
         return spec.horizon, spec.reward_range, check_number("oracle_regret", regret)
-
-    def _checked(self, what: str, values: Tensor, context: Context) -> Tensor:
-        name = f"{type(self.oracle).__name__}'s {what}"
-        check_shape(name, values, (len(context), self.count_actions(context)))
-        # A copy, since an oracle may return a view of state that it later changes.
-        values = values.to(torch.float64, copy=True)
-        if context.mask is not None:
-            values.masked_fill_(~context.mask, 0)
-        check_finite(name, values)
-        return values

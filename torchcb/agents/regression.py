@@ -1,0 +1,82 @@
+"""What the agents over a regression oracle share."""
+
+import torch
+from torch import Tensor
+
+from torchcb.agents.base import Agent
+from torchcb.core import Context, Decision, Spec
+from torchcb.core.checks import check_finite, check_shape
+from torchcb.oracles import Oracle
+from torchcb.oracles.calls import predict, teach
+from torchcb.oracles.scales import RewardScale
+
+
+class RegressionAgent(Agent):
+    """Turns an oracle's predictions into probabilities. Subclasses write `explore`.
+
+    A decision's extras hold the oracle's `predictions` (B, K).
+
+    Args:
+        oracle: Predicts the mean rewards.
+        floor: The least probability that an allowed action gets.
+        spec: The problem's shape. By default, the oracle's.
+        seed: Fixes the draws of actions.
+
+    Attributes:
+        rewards: The range and the standard deviation of the rewards so far.
+    """
+
+    def __init__(
+        self, oracle: Oracle, floor: float = 0.0, spec: Spec | None = None, seed: int = 0
+    ) -> None:
+        if not isinstance(oracle, Oracle):
+            raise ValueError(
+                f"oracle: expected a torchcb.Oracle, got {type(oracle).__name__}; "
+                "torchcb.oracles.Neural makes one of any module"
+            )
+        super().__init__(spec or oracle.spec, seed, floor)
+        self.oracle, self.rewards = oracle, RewardScale()
+        # A user's subclass runs in a fork of the global generator, and its output is checked.
+        self._built_in = type(self).__module__.startswith("torchcb.")
+        self.needs_fork = not (self._built_in and oracle.self_contained)
+
+    def explore(self, predictions: Tensor, context: Context) -> Tensor:
+        """(B, K) probabilities from (B, K) predicted mean rewards. Changes no state."""
+        raise NotImplementedError(f"{type(self).__name__} must define explore")
+
+    def weigh(self, context: Context) -> tuple[Tensor, dict[str, Tensor]]:
+        """The probabilities and the decision's extras. Override it to attach more of those."""
+        predictions = self.predictions(context)
+        return self.explore(predictions, context), {"predictions": predictions}
+
+    def policy(self, context: Context) -> Tensor:
+        return self.weigh(context)[0]
+
+    def decide(self, context: Context) -> Decision:
+        probs, extras = self.weigh(context)
+        if not self._built_in:
+            probs = self._checked_probs(context, probs)
+        return self.draw(context, probs, **extras)
+
+    def update(self, decision: Decision, reward: Tensor) -> bool | None:
+        teach(self.oracle, decision.context, decision.action, reward)
+        self.rewards.add(reward)
+        return None
+
+    def predictions(self, context: Context) -> Tensor:
+        """The oracle's (B, K) means, in float64, finite, and 0 where masked."""
+        return self._checked("predictions", predict(self.oracle, context), context)
+
+    def width(self, context: Context) -> Tensor:
+        """The oracle's (B, K) widths, in float64, finite, and 0 where masked."""
+        return self._checked("width", predict(self.oracle, context, width=True), context)
+
+    def _checked(self, what: str, values: Tensor, context: Context) -> Tensor:
+        name = f"{type(self.oracle).__name__}'s {what}"
+        check_shape(name, values, (len(context), self.count_actions(context)))
+        # A copy, since an oracle may return a view of state that it later changes.
+        values = values.to(torch.float64, copy=True)
+        if context.mask is not None:
+            values.masked_fill_(~context.mask, 0)
+        check_finite(name, values)
+        return values
