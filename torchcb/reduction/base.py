@@ -58,7 +58,7 @@ class BaseReduction(Agent):
         super().__init__(spec, seed, floor)
         self.learner, self.mixture = learner, Mixture()
         self.needs_fork = not type(learner).__module__.startswith("torchcb.")
-        if learner.needs_horizon:
+        if learner.needs_horizon or (learner.uses_horizon and spec.horizon):
             self.require_horizon(type(learner).__name__)
         for counter in ("unused", "epoch", "plans"):
             self.register_number(counter, 0)

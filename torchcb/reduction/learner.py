@@ -51,11 +51,14 @@ class Learner(Float64):
 
     #: Whether it needs `Arms.vectors`.
     needs_finite_arms = False
-    #: Whether its plans depend on the horizon.
-    needs_horizon = False
+    #: Whether it needs a horizon, and whether it makes use of one that is there.
+    needs_horizon = uses_horizon = False
 
     def start(self, features: int, horizon: int | None, seed: int) -> None:
-        """Create all state afresh, for arms in R^`features` and at most `horizon` rounds."""
+        """Create all state afresh, for arms in R^`features` and at most `horizon` rounds.
+
+        A learner that neither needs nor uses a horizon may be given None.
+        """
         raise NotImplementedError(f"{type(self).__name__} must define start")
 
     def plan(self, arms: Arms, batch: int | None) -> Plan | None:

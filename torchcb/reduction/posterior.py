@@ -51,43 +51,44 @@ class Posterior(Learner):
         centred, deviation = of_reward - self.rewards.mean * of_one, self.rewards.deviation
         return centred / deviation if deviation else torch.zeros_like(centred)
 
-    def deviations(self, count: int) -> Tensor:
-        """(count, d + 1) draws from N(0, V^-1), in opposite pairs."""
-        shape = (1, self.features + 1, (count + 1) // 2)
-        normal = torch.randn(shape, generator=self.stream, dtype=torch.float64, device="cpu")
-        half = self.fit.spread(normal.to(self.origin.device))[0].T
-        return torch.cat([half, -half])[:count]
+    def deviations(self, draws: int, batch: int | None) -> Tensor:
+        """(M, d + 1) points with covariance V^-1, in opposite pairs.
 
-    def count_draws(self, draws: int, batch: int | None) -> int:
-        """A plan that must last a whole batch needs enough draws to span the space."""
-        return draws if batch is None else max(draws, min(batch, 8 * self.features, 1024))
+        They are about `draws` normal draws. A plan that must last a batch has no later draws to
+        even out its own, so it gets the 2 (d + 1) ends of random orthogonal axes.
+        """
+        size = self.features + 1
+        shape = size, (draws + 1) // 2 if batch is None else size
+        normal = torch.randn(shape, generator=self.stream, dtype=torch.float64, device="cpu")
+        if batch is not None:
+            normal = size**0.5 * torch.linalg.qr(normal).Q
+        half = self.fit.spread(normal.to(self.origin.device)[None])[0].T
+        return torch.cat([half, -half])
 
 
 class ArmThompson(Posterior):
     """Thompson sampling: pulls the best arm for a draw from N(estimate, (scale sigma)^2 V^-1).
 
-    Sigma is the rewards' standard deviation. In a plan that must last a batch, the scale is
-    larger the more of the run remains after it, and 0 in the last.
+    Sigma is the standard deviation of the rewards.
 
     Args:
         scale: How widely it explores. 1 is the posterior itself.
         draws: The number of draws in a plan.
+        paced: Where the horizon T is known, explore while there is time to profit from it:
+            multiply the scale by 2 (1 - t / T)^4. Such a run cannot be extended.
     """
 
-    def __init__(self, scale: float = 0.6, draws: int = 32) -> None:
+    def __init__(self, scale: float = 1.0, draws: int = 32, paced: bool = True) -> None:
         super().__init__()
         self.scale = check_number("scale", scale, above=True)
         self.draws = check_count("draws", draws)
+        self.paced = self.uses_horizon = paced
 
     def plan(self, arms: Arms, batch: int | None) -> Plan:
         scale = self.scale
-        if batch is not None and self.horizon is not None and self.rewards.deviation:
-            scale *= BOOST * max(0.0, 1 - (self.rewards.count + batch) / self.horizon) ** POWER
-        thetas = self.estimate() + scale * self.deviations(self.count_draws(self.draws, batch))
-        return Plan(thetas[:, :-1])
-
-
-BOOST, POWER = 1.0, 1.0
+        if self.paced and self.horizon is not None and self.rewards.deviation:
+            scale *= 2 * max(0.0, 1 - (self.rewards.count + (batch or 0)) / self.horizon) ** 4
+        return Plan((self.estimate() + scale * self.deviations(self.draws, batch))[:, :-1])
 
 
 class ArmUCB(Posterior):
@@ -102,7 +103,7 @@ class ArmUCB(Posterior):
         steps: The number of steps from each.
     """
 
-    def __init__(self, scale: float = 2.0, draws: int = 8, steps: int = 2) -> None:
+    def __init__(self, scale: float = 3.0, draws: int = 8, steps: int = 2) -> None:
         super().__init__()
         self.scale = check_number("scale", scale, above=True)
         self.draws, self.steps = check_count("draws", draws), check_count("steps", steps)
@@ -113,7 +114,7 @@ class ArmUCB(Posterior):
             rows = self.rows(arms.vectors)
             bounds = rows @ estimate + self.scale * self.fit.leverage(rows)[:, 0].sqrt()
             return Plan(bounds.argmax(0, keepdim=True))
-        thetas = estimate + self.deviations(self.count_draws(self.draws, batch))
+        thetas = estimate + self.deviations(self.draws, batch)
         for _ in range(self.steps):
             # The theta in the ellipsoid that most favours x lies along V^-1 x.
             rows = self.rows(arms.best(thetas[:, :-1]))

@@ -29,6 +29,8 @@ from torchcb.reduction.learner import Learner
 NetName = Literal["sphere", "directions", "sparse"]
 #: Numbers in memory at once, when a large batch is turned into action vectors.
 TILE = 2**23
+#: The length of a geometric grid's first batch, for each weight that is fitted.
+ROUNDS_PER_WEIGHT = 10
 
 
 class SetReduction(BaseReduction):
@@ -261,7 +263,9 @@ class BatchedReduction(SetReduction):
         if self.grid == "paired":
             self.ends = schedules.paired_grid(horizon, batches)
         else:
-            self.ends = schedules.geometric_grid(horizon, batches, FIRST * (self.features + 1))
+            self.ends = schedules.geometric_grid(
+                horizon, batches, ROUNDS_PER_WEIGHT * (self.features + 1)
+            )
         self.begin(self.build_arm_set(max_contexts, batches), self.ends[0])
 
     def next_boundary(self, round: int) -> int | None:
@@ -277,9 +281,6 @@ class BatchedReduction(SetReduction):
         if self.next_boundary(rewards) in (None, self.next_boundary(self.learned)):
             return False
         return self.replan(self.batch_after(rewards))
-
-
-FIRST = 10
 
 
 class KnownReduction(SetReduction):

@@ -9,6 +9,7 @@ from torchcb.training.callbacks import (
 )
 from torchcb.training.module import BanditModule, Step
 from torchcb.training.monitor import Monitor
+from torchcb.training.reduction_callback import ReductionState
 from torchcb.training.run import Result, default_callbacks, train
 from torchcb.training.stream import RoundStream
 
@@ -18,6 +19,7 @@ __all__ = [
     "Hyperparameters",
     "Monitor",
     "OracleLoss",
+    "ReductionState",
     "Regret",
     "Result",
     "RoundStream",

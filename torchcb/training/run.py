@@ -28,6 +28,7 @@ from torchcb.training.callbacks import (
 from torchcb.training.folder import RunFolder, new_folder
 from torchcb.training.module import BanditModule
 from torchcb.training.recorder import Recorder
+from torchcb.training.reduction_callback import ReductionState
 from torchcb.training.stopping import StopOnSignal
 
 
@@ -56,7 +57,14 @@ class Result:
 
 def default_callbacks() -> list[Callback]:
     """New instances of the callbacks that `train` logs with."""
-    return [Regret(), OracleLoss(), ActionDistribution(), Speed(), Hyperparameters()]
+    return [
+        Regret(),
+        OracleLoss(),
+        ActionDistribution(),
+        Speed(),
+        ReductionState(),
+        Hyperparameters(),
+    ]
 
 
 def train(
