@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from torchcb.oracles import Oracle
     from torchcb.reduction import BatchedReduction, KnownReduction, ProductReduction, Reduction
     from torchcb.saving import load, save
-    from torchcb.training import train
+    from torchcb.training import report, sweep, train
 
 _PACKAGES = ("agents", "envs", "oracles", "reduction", "testing", "training")
 _HOMES = {
@@ -30,7 +30,9 @@ _HOMES = {
     "Spec": "core",
     "SquareCB": "agents",
     "load": "saving",
+    "report": "training",
     "save": "saving",
+    "sweep": "training",
     "train": "training",
 }
 __all__ = [
@@ -51,7 +53,9 @@ __all__ = [
     "load",
     "oracles",
     "reduction",
+    "report",
     "save",
+    "sweep",
     "testing",
     "train",
     "training",

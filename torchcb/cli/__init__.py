@@ -9,7 +9,11 @@ from collections.abc import Sequence
 from importlib import import_module
 from pathlib import Path
 
-COMMANDS = {"train": "play an agent against a table or a simulation, with a live dashboard"}
+COMMANDS = {
+    "train": "play an agent against a table or a simulation, with a live dashboard",
+    "sweep": "play a grid of problems, agents, options and seeds, here or on a Ray cluster",
+    "report": "draw a sweep's regret curves, and write its tables",
+}
 
 
 def main(argv: Sequence[str] | None = None) -> int:

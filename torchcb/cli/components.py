@@ -1,13 +1,11 @@
 """Agents, oracles and environments as command-line options: named by class, built by signature."""
 
-import inspect
 import pkgutil
-from typing import Any
+from functools import partial
 
 from jsonargparse import ArgumentParser, Namespace
 
 from torchcb import catalogue
-from torchcb.core import seeded
 
 #: The command passes these itself, to each class that takes them.
 SUPPLIED = {"spec", "seed", "oracle"}
@@ -27,19 +25,7 @@ def add_component(parser: ArgumentParser, name: str, kind: type, default: type |
     )
 
 
-def class_of(choice: Namespace) -> Any:
-    return pkgutil.resolve_name(choice.class_path)
-
-
-def takes(choice: Namespace, argument: str) -> bool:
-    return argument in inspect.signature(class_of(choice)).parameters
-
-
-def build(choice: Namespace, seed: int, **supplied: Any) -> Any:
-    """An instance of the chosen class, built in a seeded fork of the global generator."""
-    given = {
-        name: value for name, value in (supplied | {"seed": seed}).items() if takes(choice, name)
-    }
+def maker_of(choice: Namespace) -> partial:
+    """The chosen class, with the chosen options."""
     options = choice.get("init_args", Namespace()).as_dict() | choice.get("dict_kwargs", {})
-    with seeded(seed, "build", choice.class_path):
-        return class_of(choice)(**given, **options)
+    return partial(pkgutil.resolve_name(choice.class_path), **options)

@@ -3,7 +3,7 @@
 import shlex
 import shutil
 import sys
-from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,10 +12,11 @@ from jsonargparse import ArgumentError, ArgumentParser, Namespace
 
 from torchcb import oracles
 from torchcb.agents import Agent, SquareCB
-from torchcb.cli.components import add_component, build, takes
+from torchcb.cli.components import add_component, maker_of
 from torchcb.core.checks import check_seed
 from torchcb.envs import Environment, Table
 from torchcb.training import Result, train
+from torchcb.training.building import build, build_agent, takes
 from torchcb.training.folder import CONFIG, new_folder
 from torchcb.training.stream import count_rounds
 
@@ -47,8 +48,16 @@ def make_parser(oracle: type | None) -> ArgumentParser:
         help="between checkpoints",
     )
 
+    add_table_options(parser)
+    add_component(parser, "env", Environment, None)
+    add_component(parser, "agent", Agent, SquareCB)
+    add_component(parser, "oracle", oracles.Oracle, oracle)
+    return parser
+
+
+def add_table_options(parser: ArgumentParser, **data: Any) -> None:
     add = parser.add_argument_group("Playing a table").add_argument
-    add("--data", metavar="FILE", help=f"a CSV, TSV or Parquet file, or {OPENML}ID")
+    add("--data", metavar="FILE", help=f"a CSV, TSV or Parquet file, or {OPENML}ID", **data)
     add("--label", metavar="COLUMN", help="the column of labels; by default, label")
     for name, purpose in (
         ("rewards", "instead of a label, each action's column of rewards"),
@@ -58,22 +67,16 @@ def make_parser(oracle: type | None) -> ArgumentParser:
         add(f"--{name}", nargs="*", type=str, default=[], metavar="COLUMN", help=purpose)
     add("--passes", type=int, default=1, metavar="N", help="how many times each row is played")
 
-    add_component(parser, "env", Environment, None)
-    add_component(parser, "agent", Agent, SquareCB)
-    add_component(parser, "oracle", oracles.Oracle, oracle)
-    return parser
-
 
 def main(arguments: list[str]) -> None:
     sys.path.insert(0, str(Path.cwd()))
     options, config = parse(arguments)
     seed = check_seed(options.seed)
-    env = make_env(options)
+    problem = problem_of(options)
+    env = problem if isinstance(problem, Table) else build(problem, seed)
     config["rounds"] = rounds = count_rounds(env, options.rounds)
-    spec = replace(env.spec, horizon=rounds)
-    oracle = options.oracle and build(options.oracle, seed, spec=spec)
-    agent = build(options.agent, seed, spec=spec, oracle=oracle)
-    out = Path(options.out) if options.out else new_folder(problem_name(options, env))
+    agent = build_agent(agent_of(options), env.spec, rounds, seed)
+    out = Path(options.out) if options.out else new_folder(problem_name(options))
     print(f"Logging to {out}. To watch: {tensorboard_line(out)}", file=sys.stderr)
     try:
         result = train(
@@ -106,7 +109,7 @@ def parse(arguments: list[str]) -> tuple[Namespace, dict[str, Any]]:
                 options = parser.parse_args(arguments := ["--config", str(saved), *arguments])
             elif len(arguments) <= 3:
                 raise ValueError(f"--resume: there is no run in {options.out}")
-        if not takes(options.agent, "oracle"):
+        if not takes(maker_of(options.agent), "oracle"):
             options = (parser := make_parser(None)).parse_args(arguments)
             if options.oracle:
                 raise ValueError(f"--oracle: {options.agent.class_path} takes no oracle")
@@ -118,7 +121,13 @@ def parse(arguments: list[str]) -> tuple[Namespace, dict[str, Any]]:
     return options, {k: v for k, v in config.items() if k not in ("out", "resume")}
 
 
-def make_env(options: Namespace) -> Environment:
+def agent_of(options: Namespace) -> partial:
+    agent = maker_of(options.agent)
+    return partial(agent, oracle=maker_of(options.oracle)) if options.oracle else agent
+
+
+def problem_of(options: Namespace) -> Table | partial:
+    """A table, or the maker of a simulation."""
     columns = {name: options[name] for name in ("label", "rewards", "drop", "categorical")}
     table = {"passes": options.passes, "seed": options.seed}
     if options.env and (options.data or options.passes != 1):
@@ -126,7 +135,7 @@ def make_env(options: Namespace) -> Environment:
     if options.data is None:
         if given := [name for name, value in columns.items() if value]:
             raise ValueError(f"--{given[0]}: expected --data as well")
-        return build(options.env, options.seed) if options.env else Table.digits(**table)
+        return maker_of(options.env) if options.env else Table.digits(**table)
     if options.data.startswith(OPENML):
         if not (number := options.data.removeprefix(OPENML)).isdecimal():
             raise ValueError(f"--data: expected a number after {OPENML}, got {number!r}")
@@ -134,10 +143,10 @@ def make_env(options: Namespace) -> Environment:
     return Table.from_file(options.data, **columns, **table)
 
 
-def problem_name(options: Namespace, env: Environment) -> str:
+def problem_name(options: Namespace) -> str:
     if options.data:
         return Path(options.data.replace(OPENML, "openml")).name.split(".")[0]
-    return type(env).__name__ if options.env else "digits"
+    return options.env.class_path.rpartition(".")[2] if options.env else "digits"
 
 
 def tensorboard_line(out: Path) -> str:

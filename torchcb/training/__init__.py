@@ -12,10 +12,12 @@ from torchcb.training.monitor import Monitor
 from torchcb.training.reduction_callback import ReductionState
 from torchcb.training.run import Result, default_callbacks, train
 from torchcb.training.stream import RoundStream
+from torchcb.training.sweeps import Curves, SweepError, SweepResults, mean_interval, report, sweep
 
 __all__ = [
     "ActionDistribution",
     "BanditModule",
+    "Curves",
     "Hyperparameters",
     "Monitor",
     "OracleLoss",
@@ -25,6 +27,11 @@ __all__ = [
     "RoundStream",
     "Speed",
     "Step",
+    "SweepError",
+    "SweepResults",
     "default_callbacks",
+    "mean_interval",
+    "report",
+    "sweep",
     "train",
 ]

@@ -1,0 +1,179 @@
+"""torchcb sweep. Each of its agents and problems is read as options of `torchcb train`."""
+
+import json
+import shlex
+import sys
+from pathlib import Path
+from typing import Any
+
+from jsonargparse import ArgumentError, ArgumentParser, Namespace
+
+from torchcb.cli import train
+from torchcb.cli.components import maker_of
+from torchcb.core.checks import check_choice
+from torchcb.training import SweepError, sweep
+from torchcb.training.building import takes
+from torchcb.training.folder import new_folder
+from torchcb.training.sweeps import tables
+from torchcb.training.sweeps.board import BOARD
+from torchcb.training.sweeps.reporting import summarise
+
+#: Options of `torchcb train`, by name.
+Options = dict[str, Any]
+
+COLUMN_LISTS = ("rewards", "drop", "categorical")
+TABLE = ("label", *COLUMN_LISTS, "passes")
+#: The options that an entry of each kind may set.
+ALLOWED = {"settings": ("agent", "oracle"), "problems": ("env", "data", *TABLE)}
+
+
+def make_parser() -> ArgumentParser:
+    parser = ArgumentParser(
+        prog="torchcb sweep",
+        usage="%(prog)s [--data FILE... --label COLUMN] [--env NAME...] [--agents NAME...] "
+        "[--seeds N] [--out DIR] [OPTION ...]",
+        description="Play every agent on every problem with every seed; run it again to play only "
+        "what is missing. Classes and their options are named as in torchcb train, and each may "
+        "take several values: --oracle Ridge MLP --oracle.penalty 1 10 --agent.floor 0 0.01.",
+        exit_on_error=False,
+    )
+    add = parser.add_argument
+    add("--config", action="config", metavar="FILE", help="a YAML file of these options")
+    names: Options = {"nargs": "+", "type": str, "default": [], "metavar": "NAME"}
+    add("--agents", **names, help="built in, or my_module.MyAgent; by default, SquareCB")
+    add("--oracle", **names, help="for the agents that take one")
+    add("--env", **names, help="simulations to play")
+    add("--seeds", type=int, default=10, metavar="N", help="play seeds 0 to N - 1")
+    add("--rounds", type=int, metavar="N", help="at most; by default a table's rows, or 10000")
+    add("--batch-size", type=int, metavar="N", help="by default, 2%% of the rounds so far")
+    add("--out", metavar="DIR", help="the sweep's folder; by default, a new one under runs/")
+    add("--workers", type=int, metavar="N", help="runs at once; by default, one for each core")
+    add("--device", default="auto", help="cpu or cuda; auto picks CUDA when present")
+    add("--ray", metavar="ADDRESS", help="play on this Ray cluster; auto finds this machine's")
+    train.add_table_options(parser, nargs="+", type=str, default=[])
+
+    add = parser.add_argument_group("For a YAML file").add_argument
+    entries: Options = {"type": dict[str, Options], "default": {}, "metavar": "DICT"}
+    add("--settings", **entries, help="more agents: {label: {agent: ..., oracle.lr: ...}}")
+    add("--problems", **entries, help="more problems: {label: {data: ..., label: ...}}")
+    add("--grid", type=Options, default={}, metavar="DICT", help="{oracle.lr: [values], ...}")
+    return parser
+
+
+def main(arguments: list[str]) -> None:
+    sys.path.insert(0, str(Path.cwd()))
+    arguments, flags = split_grid(arguments)
+    try:
+        options = make_parser().parse_args(arguments)
+    except ArgumentError as error:
+        raise ValueError(error) from error
+    agents, problems = agent_entries(options), problem_entries(options)
+    grid = ({"oracle": options.oracle} if options.oracle else {}) | options.grid | flags
+    for name, values in sorted(grid.items(), key=lambda axis: "." in axis[0]):
+        if name.startswith("env."):
+            problems = crossed(problems, name, values)
+        else:
+            agents = crossed(agents, name, values)
+    makers = {label: train.agent_of(parse(entry)) for label, entry in agents.items()}
+    played = {label: train.problem_of(parse(entry)) for label, entry in problems.items()}
+    out = Path(options.out) if options.out else new_folder("sweep")
+    shared = {name: options[name] for name in ("rounds", "batch_size", "workers", "device", "ray")}
+    try:
+        results = sweep(makers, played, options.seeds, out, **shared)
+    except KeyboardInterrupt:
+        print(f"Stopped. To continue, run the command again with --out {out}", file=sys.stderr)
+        raise
+    except SweepError as error:
+        raise SystemExit(f"torchcb sweep: error: {error}") from error
+    print(tables.plain(*summarise(results)), end="\n\n")
+    print(
+        shlex.join(["torchcb", "report", str(out)]), train.tensorboard_line(out / BOARD), sep="\n"
+    )
+
+
+def split_grid(arguments: list[str]) -> tuple[list[str], dict[str, list[str]]]:
+    """Take out the options of classes, such as --oracle.lr 0.01 0.001, which have dotted names."""
+    rest: list[str] = []
+    grid: dict[str, list[str]] = {}
+    target = rest
+    for argument in arguments:
+        name, _, value = argument.partition("=")
+        if name.startswith("--") and "." in name:
+            target = grid[name[2:]] = [value] if value else []
+        else:
+            target = rest if argument.startswith("--") else target
+            target.append(argument)
+    return rest, grid
+
+
+def agent_entries(options: Namespace) -> dict[str, Options]:
+    names = options.agents or ([] if options.settings else ["SquareCB"])
+    return labelled("settings", [(name, {"agent": name}) for name in names], options.settings)
+
+
+def problem_entries(options: Namespace) -> dict[str, Options]:
+    """Each table is labelled by its file's name, or by its path where two share a name."""
+    table = {name: options[name] for name in TABLE if options[name]}
+    names = [train.problem_name(Namespace(data=file)) for file in options.data]
+    entries = [
+        (name if names.count(name) == 1 else file, {"data": file})
+        for name, file in zip(names, options.data, strict=True)
+    ]
+    entries += [(name, {"env": name}) for name in options.env]
+    found = labelled("problems", entries, options.problems)
+    if not any("data" in entry for entry in found.values()):
+        return {label: table | entry for label, entry in (found or {"digits": {}}).items()}
+    return {label: table | entry if "data" in entry else entry for label, entry in found.items()}
+
+
+def labelled(
+    kind: str, named: list[tuple[str, Options]], written: dict[str, Options]
+) -> dict[str, Options]:
+    entries: dict[str, Options] = {}
+    for label, entry in (*named, *written.items()):
+        if label in entries:
+            raise ValueError(f"{label}: expected each agent and problem once, got this one twice")
+        for name in entry:
+            check_choice(f"--{kind} {label}", name.partition(".")[0], ALLOWED[kind])
+        entries[label] = entry
+    return entries
+
+
+def crossed(entries: dict[str, Options], name: str, values: Any) -> dict[str, Options]:
+    """A copy for each value, of each entry that takes this option and has not set it."""
+    values = values if isinstance(values, list) else [values]
+    texts = [as_text(value) for value in values]
+    if not texts or len(set(texts)) < len(texts):
+        raise ValueError(f"--{name}: expected one or more values, and none twice, got {texts}")
+    takers = [label for label, entry in entries.items() if is_open(entry, name)]
+    if not takers:
+        raise ValueError(f"--{name}: none of {', '.join(entries)} takes this option, or lacks it")
+    grown = {}
+    for label, entry in entries.items():
+        if label not in takers:
+            grown[label] = entry
+            continue
+        for text in texts:
+            suffix = text if name == "oracle" else f"{name.rpartition('.')[2]}={text}"
+            grown[f"{label} {suffix}" if len(texts) > 1 else label] = entry | {name: text}
+    return grown
+
+
+def is_open(entry: Options, name: str) -> bool:
+    role, _, option = ("agent.oracle" if name == "oracle" else name).partition(".")
+    choice = parse(entry).get(role) if role in ("agent", "oracle", "env") else None
+    return name not in entry and choice is not None and takes(maker_of(choice), option)
+
+
+def parse(entry: Options) -> Namespace:
+    arguments = []
+    for name, value in sorted(entry.items(), key=lambda option: "." in option[0]):
+        if name in COLUMN_LISTS and isinstance(value, list):
+            arguments += [f"--{name}", *map(as_text, value)]
+        else:
+            arguments.append(f"--{name}={as_text(value)}")
+    return train.parse(arguments)[0]
+
+
+def as_text(value: Any) -> str:
+    return value if isinstance(value, str) else json.dumps(value)

@@ -1,0 +1,68 @@
+"""A sweep in TensorBoard: a mean and a band for each setting, and a table of hyperparameters."""
+
+import re
+from collections.abc import Sequence
+from contextlib import closing
+from typing import Any
+
+import numpy as np
+
+from torchcb.training.dashboard import Dashboard, log_settings
+from torchcb.training.folder import EVENTS
+from torchcb.training.monitor import harmless
+from torchcb.training.sweeps.results import MEASURES, SweepResults
+from torchcb.training.sweeps.statistics import mean_interval
+
+BOARD = "tensorboard"
+PARTS = ("mean", "low", "high")
+
+
+def write_board(results: SweepResults) -> None:
+    """Replace the events under tensorboard/PROBLEM/AGENT with those of these results."""
+    root = results.out / BOARD
+    problems, agents = _slugs(results.problems), _slugs(results.agents)
+    finals = {name: mean_interval(results.final(name), axis=2) for name in MEASURES}
+    charts = {p: ["Margin", [f"{problems[p]}/regret_{part}" for part in PARTS]] for p in problems}
+    with harmless(results):
+        for old in list(root.glob(f"*/*/{EVENTS}")):
+            old.unlink()
+        for (problem, agent), settings in _aligned(results).items():
+            curves = results[problem, agent]
+            if not len(curves.seeds):
+                continue
+            cell = results.problems.index(problem), results.agents.index(agent)
+            last = {f"final/{name}": final.mean[cell] for name, final in finals.items()}
+            last = {tag: value for tag, value in last.items() if not np.isnan(value)}
+            band = mean_interval(curves.regret)
+            lines = np.where(band.n > 1, band[:3], band.mean).T.tolist()
+            board = Dashboard(root / problems[problem] / agents[agent], first_round=0)
+            with closing(board.experiment):
+                board.experiment.add_custom_scalars({"Regret: mean and 95% interval": charts})
+                log_settings([board], settings, [f"final/{name}" for name in MEASURES])
+                for round, values in zip(curves.rounds.tolist(), lines, strict=True):
+                    board.log_metrics(dict(zip(charts[problem][1], values, strict=True)), round)
+                board.log_metrics(last, int(curves.rounds[-1]))
+
+
+def _aligned(results: SweepResults) -> dict[tuple[str, str], dict[str, Any]]:
+    """Settings with the same names and types throughout: TensorBoard takes one run's for all."""
+    rows = {
+        labels: {"problem": labels[0], "label": labels[1], "n": len(results[labels].seeds), **row}
+        for labels, row in results.settings.items()
+    }
+    for name in dict.fromkeys(name for row in rows.values() for name in row):
+        if not all(type(row.get(name)) in (int, float) for row in rows.values()):
+            for row in rows.values():
+                row[name] = str(row.get(name, ""))
+    return rows
+
+
+def _slugs(labels: Sequence[str]) -> dict[str, str]:
+    """A different name for each label, which is safe in a path and in a regular expression."""
+    slugs: dict[str, str] = {}
+    for label in labels:
+        slug = re.sub(r"(?<!\d)\.|[^\w=.-]+", "_", label)[:60]
+        while slug.casefold() in map(str.casefold, slugs.values()):
+            slug += "_"
+        slugs[label] = slug
+    return slugs

@@ -1,0 +1,65 @@
+"""Workers on a Ray cluster."""
+
+import logging
+from collections import deque
+from collections.abc import Generator, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from torchcb.training.sweeps.parts import Part
+from torchcb.training.sweeps.playing import Ending, Run, attempt
+
+
+@contextmanager
+def connected(address: str, workers: int | None, device: str) -> Iterator["Cluster"]:
+    """The cluster at `address`. A connection that the caller has made is used, and left open."""
+    try:
+        import ray
+    except ImportError:
+        raise ValueError("ray: Ray is not installed; pip install 'torchcb[ray]'") from None
+    if ray.is_initialized():
+        yield Cluster(ray, workers, device)
+    else:
+        with ray.init(address, logging_level=logging.WARNING):
+            yield Cluster(ray, workers, device)
+
+
+class Cluster:
+    """Plays each run as a Ray task, on one core. Ray plays it again if its node is lost.
+
+    Args:
+        ray: The module, connected.
+        workers: The most runs to play at once. By default, as many as the cluster can.
+        device: "auto", "cpu" or "cuda".
+    """
+
+    def __init__(self, ray: Any, workers: int | None, device: str) -> None:
+        gpus = ray.cluster_resources().get("GPU", 0)
+        if device == "cuda" and not gpus:
+            raise ValueError("device: expected auto or cpu on a cluster with no GPU, got cuda")
+        self.ray, self.workers = ray, workers
+        self.device = "cuda" if gpus and device != "cpu" else "cpu"
+
+    def play(
+        self, runs: Sequence[Run], parts: Mapping[str, Part]
+    ) -> Generator[tuple[Run, Ending], None, None]:
+        """Each run with its ending, as soon as it has one."""
+        ray, waiting, playing = self.ray, deque(runs), dict[Any, Run]()
+        # Without max_calls=0, Ray starts a new process for each task that uses a GPU.
+        task = ray.remote(num_cpus=1, num_gpus=0.5 * (self.device == "cuda"), max_calls=0)(attempt)
+        needed = {digest for run in runs for digest in (run.problem, run.agent)}
+        stored = {digest: ray.put(parts[digest]) for digest in needed}
+        try:
+            while waiting or playing:
+                while waiting and len(playing) < (self.workers or len(runs)):
+                    run = waiting.popleft()
+                    playing[task.remote(run, stored[run.problem], stored[run.agent])] = run
+                done = ray.wait(list(playing))[0][0]
+                try:
+                    ending = ray.get(done)
+                except ray.exceptions.RayError as error:
+                    ending = f"{type(error).__name__}: {error}"
+                yield playing.pop(done), ending
+        finally:
+            for unfinished in playing:
+                ray.cancel(unfinished, force=True)

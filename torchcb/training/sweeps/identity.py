@@ -1,0 +1,154 @@
+"""A digest of settings, data and code, which changes whenever a run's result could."""
+
+import hashlib
+import inspect
+import site
+import sys
+import sysconfig
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from functools import cached_property
+from pathlib import Path
+from types import CodeType, FunctionType, ModuleType
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+TORCHCB = Path(__file__).parents[2]
+LIBRARIES = (
+    str(TORCHCB),
+    sysconfig.get_path("stdlib"),
+    site.getusersitepackages(),
+    *site.getsitepackages(),
+)
+#: What Python keeps on a class for its own purposes. It may change between equal classes.
+BOOKKEEPING = {
+    "__dict__",
+    "__doc__",
+    "__firstlineno__",
+    "__slotnames__",
+    "__weakref__",
+    "_abc_impl",
+}
+
+
+class Fingerprint:
+    """Walks a value, and all of the user's own code and globals that it refers to.
+
+    Attributes:
+        digest: Is the same in every process for the same value.
+        modules: The user's own modules that were met, by name.
+    """
+
+    def __init__(self, value: Any) -> None:
+        self.modules: dict[str, ModuleType] = {}
+        self._hash = hashlib.sha256()
+        self._open: dict[int, int] = {}
+        self._met: set[Any] = set()
+        self._add(value)
+        self.digest = self._hash.hexdigest()[:32]
+
+    def _add(self, value: Any) -> None:
+        if isinstance(value, bytes):
+            self._hash.update(b"%d:" % len(value) + value)
+        elif value is None or type(value) in (bool, int, float, complex, str):
+            self._add(ascii(value).encode())
+        elif id(value) in self._open:
+            self._add(f"cycle {self._open[id(value)]}")
+        else:
+            self._open[id(value)] = len(self._open)
+            for part in (type(value).__name__, *self._parts(value), "end"):
+                self._add(part)
+            del self._open[id(value)]
+
+    def _parts(self, value: Any) -> Iterator[Any]:
+        if isinstance(value, Tensor):
+            flat = value.detach().to_dense().cpu().flatten().contiguous()
+            yield from (str(value.dtype), tuple(value.shape), value.requires_grad)
+            yield flat.view(torch.uint8).numpy()
+        elif isinstance(value, np.ndarray):
+            yield from (value.dtype.str, value.shape)
+            yield value.tolist() if value.dtype.hasobject else value.tobytes()
+        elif type(value) in (list, tuple):
+            yield from value
+        elif isinstance(value, set | frozenset):
+            yield from sorted(Fingerprint(member).digest for member in value)
+        elif isinstance(value, dict):
+            yield from value.items()
+        elif isinstance(value, CodeType):
+            yield from (value.co_code, value.co_consts, value.co_names, value.co_varnames)
+        elif isinstance(value, staticmethod | classmethod):
+            yield value.__func__
+        elif isinstance(value, property | cached_property):
+            yield value.fget if isinstance(value, property) else value.func
+        elif isinstance(value, type | FunctionType | ModuleType):
+            yield from self._code(value)
+        else:
+            yield getattr(value, "__wrapped__", None)
+            with suppress(TypeError):  # descriptors, locks and the like have no state to tell
+                reduced = value.__reduce_ex__(4)
+                yield [list(p) if isinstance(p, Iterator) else p for p in reduced]
+
+    def _code(self, value: Any) -> Iterator[Any]:
+        """A library's code by its name and file, and the user's by what it does as well."""
+        yield getattr(value, "__qualname__", value.__name__)
+        if value in self._met:
+            return
+        self._met.add(value)
+        module = value if isinstance(value, ModuleType) else sys.modules.get(value.__module__)
+        name, file = getattr(module, "__name__", "__main__"), getattr(module, "__file__", None)
+        # A script is left out, or adding a seed to it would rerun everything.
+        if name != "__main__":
+            yield name
+            if file and file.endswith(".py") and not Path(file).is_relative_to(TORCHCB):
+                yield Path(file).read_bytes()
+        if isinstance(value, FunctionType):
+            yield _closure(value)  # a library's decorator keeps the user's function here
+        if module is not None and name != "__main__":
+            if not is_own(module):
+                return
+            self.modules[name] = module
+        if isinstance(value, FunctionType):
+            used = {
+                k: value.__globals__[k] for k in _names(value.__code__) if k in value.__globals__
+            }
+            yield from (value.__code__, value.__defaults__, value.__kwdefaults__, used)
+        elif isinstance(value, type):
+            yield from (
+                value.__bases__,
+                {k: v for k, v in vars(value).items() if k not in BOOKKEEPING},
+            )
+        else:
+            yield {k: v for k, v in vars(value).items() if not k.startswith("__")}
+
+
+def is_own(module: ModuleType) -> bool:
+    """Whether it is the user's, and not torchcb or an installed library."""
+    file = getattr(module, "__file__", None)
+    return file is not None and not any(map(Path(file).is_relative_to, LIBRARIES))
+
+
+def named_files(options: Mapping[str, Any]) -> dict[str, bytes]:
+    """A digest of each file that an option names."""
+    digests = {}
+    for name, value in options.items():
+        if isinstance(value, str | Path):
+            with suppress(OSError, ValueError), Path(value).expanduser().open("rb") as file:
+                digests[name] = hashlib.file_digest(file, "sha256").digest()
+    return digests
+
+
+def _names(code: CodeType) -> Iterator[str]:
+    yield from code.co_names
+    for inner in filter(inspect.iscode, code.co_consts):
+        yield from _names(inner)
+
+
+def _closure(function: FunctionType) -> list[Any]:
+    contents = []
+    for cell in function.__closure__ or ():
+        with suppress(ValueError):  # an empty cell
+            contents.append(cell.cell_contents)
+    return contents
