@@ -1,5 +1,6 @@
 """torchcb train"""
 
+import argparse
 import shlex
 import shutil
 import sys
@@ -9,6 +10,8 @@ from typing import Any
 
 import yaml
 from jsonargparse import ArgumentError, ArgumentParser, Namespace
+from lightning.pytorch.callbacks import LambdaCallback
+from tqdm import tqdm
 
 from torchcb import oracles
 from torchcb.agents import Agent, SquareCB
@@ -18,6 +21,7 @@ from torchcb.envs import Environment, Table
 from torchcb.training import Result, train
 from torchcb.training.building import build, build_agent, takes
 from torchcb.training.folder import CONFIG, new_folder
+from torchcb.training.run import pick_device
 from torchcb.training.stream import count_rounds
 
 OPENML = "openml:"
@@ -76,8 +80,9 @@ def main(arguments: list[str]) -> None:
     env = problem if isinstance(problem, Table) else build(problem, seed)
     config["rounds"] = rounds = count_rounds(env, options.rounds)
     agent = build_agent(agent_of(options), env.spec, rounds, seed)
+    device = pick_device(options.device)
     out = Path(options.out) if options.out else new_folder(problem_name(options))
-    print(f"Logging to {out}. To watch: {tensorboard_line(out)}", file=sys.stderr)
+    watch = f"Logging to {out}. To watch: {tensorboard_line(out)}"
     try:
         result = train(
             agent,
@@ -85,8 +90,9 @@ def main(arguments: list[str]) -> None:
             rounds,
             out,
             batch_size=options.batch_size,
-            device=options.device,
+            device=device,
             resume=options.resume,
+            callbacks=[LambdaCallback(on_train_start=lambda *_: tqdm.write(watch, sys.stderr))],
             checkpoint_every=options.checkpoint_every,
             progress=True,
             config=config,
@@ -101,14 +107,10 @@ def main(arguments: list[str]) -> None:
 def parse(arguments: list[str]) -> tuple[Namespace, dict[str, Any]]:
     """The options, and the config that repeats them. A resumed run's own config lies beneath."""
     try:
+        arguments = [*saved_config(arguments), *arguments]
         options = (parser := make_parser(oracles.default)).parse_args(arguments)
-        if options.resume:
-            if options.out is None:
-                raise ValueError("--resume: expected --out, the folder of the run to continue")
-            if (saved := Path(options.out, CONFIG)).is_file():
-                options = parser.parse_args(arguments := ["--config", str(saved), *arguments])
-            elif len(arguments) <= 3:
-                raise ValueError(f"--resume: there is no run in {options.out}")
+        if options.resume and options.out is None:
+            raise ValueError("--resume: expected --out, the folder of the run to continue")
         if not takes(maker_of(options.agent), "oracle"):
             options = (parser := make_parser(None)).parse_args(arguments)
             if options.oracle:
@@ -119,6 +121,20 @@ def parse(arguments: list[str]) -> tuple[Namespace, dict[str, Any]]:
     if options.data and not options.data.startswith(OPENML):
         config["data"] = str(Path(options.data).expanduser().absolute())
     return options, {k: v for k, v in config.items() if k not in ("out", "resume")}
+
+
+def saved_config(arguments: list[str]) -> list[str]:
+    """The --config of the run that is to be resumed, if it got as far as writing one."""
+    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False, exit_on_error=False)
+    parser.add_argument("--out")
+    parser.add_argument("--resume", action="store_true")
+    options, others = parser.parse_known_args(arguments)
+    if options.resume and options.out:
+        if (path := Path(options.out, CONFIG).expanduser()).is_file():
+            return ["--config", str(path)]
+        if not others:
+            raise ValueError(f"--resume: there is no run in {options.out}")
+    return []
 
 
 def agent_of(options: Namespace) -> partial:

@@ -78,7 +78,7 @@ def check_reward(reward: Any, context: Context) -> Tensor:
     """One finite float64 reward for each round of the context."""
     checked = as_tensor("reward", reward, context.device, copy=True).double()
     check_shape("reward", checked, (len(context),))
-    check_finite("reward", checked)
+    check_range("reward", checked, -1e100, 1e100, "finite numbers, of size at most 1e100")
     return checked
 
 

@@ -43,12 +43,14 @@ def read_file(path: str | PathLike[str]) -> dict[str, np.ndarray]:
             table = database.read_csv(literal, header=True, auto_type_candidates=types, **CSV)
             columns: dict[str, Any] = table.fetchnumpy()
             if any(f"{name}_1" in columns for name in columns):  # DuckDB's name for a repeat
-                header = database.read_csv(literal, header=False, all_varchar=True, **CSV)
-                _refuse_repeated_names(path, header.fetchmany(1)[0])
+                raw = database.read_csv(literal, header=False, all_varchar=True, **CSV)
+                _refuse_repeated_names(path, raw.limit(1).fetchall()[0])
     except duckdb.Error as error:
         known = (cause for sign, cause in CAUSES.items() if sign in str(error))
         cause = next(known, "; ".join(str(error).splitlines()[:3]))
         raise ValueError(f"{path}: {cause}") from error
+    if not len(next(iter(columns.values()))):
+        raise ValueError(f"{path}: it has a header, but no rows")
     if len(columns) == 1:
         _refuse_ragged_rows(path, *columns.items())
     return columns

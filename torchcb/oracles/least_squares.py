@@ -54,6 +54,7 @@ class LeastSquares(Float64):
         d, width = self.features, self.features + self.targets
         # Matrix products run up to twice as fast on a multiple of four columns.
         rows = torch.cat([x, y.double(), self.gram.new_zeros(y.shape[0], -width % 4)], 1)
+        groups: tuple[Tensor, ...]
         if model is None:
             touched, groups = rows.new_zeros(1, dtype=torch.int64), (rows,)
         else:

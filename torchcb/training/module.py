@@ -132,6 +132,13 @@ class BanditModule(LightningModule, Stateful):
             self.optimizers().step()  # type: ignore[union-attr]
         return {"step": step}
 
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        # Lightning restores its training data too late for `len`, and not at all after an epoch.
+        checkpoint["stream"] = self.stream.state_dict()
+
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        self.stream.load_state_dict(checkpoint["stream"])
+
     def on_train_epoch_end(self) -> None:
         self.trainer.should_stop |= self.stream.position >= self.stream.rounds
 

@@ -1,6 +1,7 @@
 """A run's exact curves, its checkpoints and its progress bar."""
 
 import csv
+import sys
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
@@ -87,9 +88,7 @@ class Recorder(Callback):
         with (
             closing(self.dashboard.experiment),
             self.folder.curves.open("a", newline="") as self.curves,
-            tqdm(
-                initial=start, total=total, unit=" rounds", disable=not progress, miniters=1
-            ) as self.bar,
+            tqdm(initial=start, total=total, disable=not progress, **_bar_style()) as self.bar,
         ):
             self.rows = csv.writer(self.curves, lineterminator="\n")
             if not self.curves.tell():
@@ -121,3 +120,8 @@ class Recorder(Callback):
             unused = name.endswith("spec.horizon") and not self.module.agent.needs_horizon
             if then != now and not unused:
                 raise ValueError(f"resume: {name} is {now}, but {place} was run with {then}")
+
+
+def _bar_style() -> dict[str, Any]:
+    """A bar in a log file is redrawn seldom, since each redraw stays there."""
+    return {"unit": " rounds", "miniters": 1, "mininterval": 0.1 if sys.stderr.isatty() else 10}

@@ -1,0 +1,51 @@
+import pytest
+import torch
+
+from torchcb import SquareCB
+from torchcb.envs import Linear
+from torchcb.oracles import MLP, Ridge
+
+ENV = Linear(4, 3)
+
+
+@pytest.mark.parametrize("oracle", [Ridge, MLP])
+def test_loading_copies_and_continues_exactly_under_another_seed(oracle, play, unchanged, device):
+    agent, other = (SquareCB(oracle(ENV.spec), seed=seed).to(device) for seed in (0, 1))
+    play(agent, ENV, 60)
+    other.load_state_dict(agent.state_dict())
+    with unchanged(agent):
+        theirs = play(other, ENV, 120, start=60)
+    assert torch.equal(play(agent, ENV, 120, start=60), theirs)
+    torch.testing.assert_close(agent.state_dict(), other.state_dict(), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("key", ["rounds", "stream", "oracle.replay.x", "rewards.high"])
+def test_loading_is_all_or_nothing(key, play, unchanged):
+    agent, other = SquareCB(MLP(ENV.spec)), SquareCB(MLP(ENV.spec))
+    play(agent, ENV, 30)
+    play(other, ENV, 5)
+    state = agent.state_dict()
+    del state[key]
+    with unchanged(other), pytest.raises(ValueError, match=key):
+        other.load_state_dict(state)
+
+
+def test_the_state_of_another_shape_is_refused(unchanged):
+    agent = SquareCB(Ridge(ENV.spec))
+    with unchanged(agent), pytest.raises(ValueError, match="size mismatch"):
+        agent.load_state_dict(SquareCB(Ridge(Linear(5, 3).spec)).state_dict())
+
+
+def test_least_squares_stays_in_float64(play, unchanged):
+    agent = SquareCB(Ridge(ENV.spec))
+    play(agent, ENV, 30)
+    with unchanged(agent):
+        agent.half()
+
+
+def test_an_optimizer_follows_its_module(play, device):
+    agent = SquareCB(MLP(ENV.spec))
+    play(agent, ENV, 20)
+    play(agent.to(device, torch.float64), ENV, 40, start=20)
+    moment = agent.state_dict()["oracle.descent.0.exp_avg"]
+    assert (moment.dtype, moment.device.type) == (torch.float64, device.type)

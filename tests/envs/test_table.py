@@ -1,0 +1,178 @@
+import gzip
+import hashlib
+import io
+import json
+
+import duckdb
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+
+from torchcb.envs import Table
+from torchcb.testing import check_env
+
+CLEAN = """\
+size,colour,same,label
+1.5,red,7,cat
+,blue,7,dog
+4.5,,7,cat
+3,red,7,emu
+"""
+#: size, same, whether size is missing, and then red, blue and no colour.
+Z = 1.5**0.5
+ENCODED = [
+    ([-Z, 0, 0, 1, 0, 0], [1, 0, 0]),
+    ([0, 0, 0, 1, 0, 0], [0, 0, 1]),
+    ([0, 0, 1, 0, 1, 0], [0, 1, 0]),
+    ([Z, 0, 0, 0, 0, 1], [1, 0, 0]),
+]
+
+
+@pytest.fixture
+def load(tmp_path):
+    def load(contents, name="table.csv", **options):
+        (tmp_path / name).write_bytes(contents.encode() if isinstance(contents, str) else contents)
+        return Table.from_file(tmp_path / name, **options)
+
+    return load
+
+
+def assert_clean(table):
+    rounds = table.draw(0, table.length)
+    rows = sorted(torch.cat([rounds.context.x, rounds.rewards], 1).tolist())
+    np.testing.assert_allclose(rows, [x + rewards for x, rewards in ENCODED], atol=1e-6)
+    assert table.action_names == ["cat", "dog", "emu"]
+
+
+def numbered(header):
+    return "".join(
+        f"{i - 1 if i else header},{line}\n" for i, line in enumerate(CLEAN.splitlines())
+    )
+
+
+SAVED = {
+    "clean.csv": CLEAN,
+    "tabs.tsv": CLEAN.replace(",", "\t"),
+    "semicolons.csv": CLEAN.replace(",", ";"),
+    "windows.csv": "\ufeff" + CLEAN.replace("\n", "\r\n"),
+    "spaces.csv": CLEAN.replace(",", " , "),
+    "capitals.csv": CLEAN.replace("label", "Label"),
+    "blank rows.csv": CLEAN.replace("dog\n", "dog\n\n,,,\n") + "\n\n",
+    "na.csv": CLEAN.replace(",blue", "NA,blue"),
+    "question mark.csv": CLEAN.replace(",blue", "?,blue"),
+    "quoted.csv": CLEAN.replace("red", '"red, ""dark"""'),
+    "hash.csv": CLEAN.replace("red", "#f00"),
+    "index.csv": numbered(""),
+    "id.csv": numbered("userId"),
+    "name [1]*.csv": CLEAN,
+    "zipped.csv.gz": gzip.compress(CLEAN.encode()),
+}
+
+
+@pytest.mark.parametrize("name", SAVED)
+def test_a_file_as_people_save_it_gives_the_clean_result(name, load):
+    assert_clean(load(SAVED[name], name))
+
+
+def test_parquet_frames_and_arrays_give_the_same(tmp_path):
+    frame = pd.read_csv(io.StringIO(CLEAN))
+    duckdb.from_df(frame).write_parquet(str(tmp_path / "table.parquet"))
+    assert_clean(Table.from_file(tmp_path / "table.parquet"))
+    labels = frame.pop("label")
+    for features in (frame, frame.convert_dtypes(), frame.to_numpy(), frame.to_dict("list")):
+        assert_clean(Table(features, labels))
+
+
+@pytest.mark.parametrize(
+    ("contents", "message"),
+    [
+        ("", "empty"),
+        ("size,label\n", "no rows"),
+        ("My pets\n" + CLEAN, "line 1, 'My pets'.* title"),
+        (CLEAN + "1,red,7,cat,extra\n", "line 6.* 5 cells"),
+        (CLEAN.replace("4.5,,7", "4.5,7"), "line 4.* 3 cells"),
+        (CLEAN.replace("4.5", "big"), "'size': expected a number.* 'big' in row 3"),
+        (CLEAN.replace(",", ";").replace(".", ","), "'size': expected a number.* '1,5' in row 1"),
+        (CLEAN.replace("4.5", "inf"), "'size': expected a finite number"),
+        (CLEAN.replace("dog", ""), "'label': expected a label, got an empty cell in row 2"),
+        (CLEAN.replace("dog", "cat").replace("emu", "cat"), "'label': expected 2 to .* got 1 "),
+        (CLEAN.replace("label", "kind"), "named 'label' among size, colour, same, kind"),
+        (CLEAN.replace("same", "label"), "2 columns are named 'label'"),
+        (CLEAN.replace("red", "écru").encode("cp1252"), "not UTF-8"),
+        ("who,label\n" + "".join(f"user{i},{i % 2}\n" for i in range(50)), "'who': .* ids"),
+        ("x,label\n" + "".join(f"1,{i / 7}\n" for i in range(500)), "got 500 in 500 rows"),
+    ],
+)
+def test_a_file_that_cannot_be_played_gets_a_message_with_the_cause(contents, message, load):
+    with pytest.raises(ValueError, match=message):
+        load(contents)
+
+
+def test_columns_can_be_dropped_or_read_as_categories(load):
+    table = load(CLEAN.replace("4.5", "4+"), drop=["colour", "same"], categorical=["size"])
+    assert table.draw(0, 4).context.x.sum(0).tolist() == [1, 1, 1, 1]
+
+
+def test_a_column_of_rewards_for_each_action(load):
+    table = load("x,a,b\n1,-2,5\n1,3,0.5\n", rewards=["b", "a"])
+    assert (table.spec.features, table.spec.reward_range) == (1, (-2, 5))
+    outcome = table.play(table.draw(0, 2), torch.tensor([0, 0]))
+    assert (outcome.reward.sum(), outcome.regret.sum()) == (5.5, 2.5)
+    with pytest.raises(ValueError, match="'b': expected a reward, got an empty cell in row 2"):
+        load("x,a,b\n1,-2,5\n1,3,\n", rewards=["a", "b"])
+
+
+def test_each_pass_plays_each_row_once_in_a_new_order():
+    rows = np.arange(50)
+    table = Table(rows[:, None], rows % 3, passes=2)
+    rounds = table.draw(0, 100)
+    first, second = rounds.context.x.view(2, 50).tolist()
+    assert sorted(first) == sorted(second) == rows.tolist()
+    assert rows.tolist() != first != second
+    assert torch.equal(rounds.rewards.argmax(1), rounds.context.x[:, 0] % 3)
+    with pytest.raises(ValueError, match="rounds 0 to 100"):
+        table.draw(99, 101)
+
+
+def test_tables_conform():
+    check_env(Table.digits)
+    check_env(lambda: Table(np.eye(30), rewards=np.eye(30)[:, :4], passes=4))
+
+
+def test_an_openml_data_set(monkeypatch, tmp_path):
+    """scikit-learn's own client and parser run, on canned answers."""
+    kinds = {"size": "numeric", "colour": "{1,2}", "same": "numeric", "kind": "{cat,dog,emu}"}
+    arff = "@relation pets\n" + "".join(f"@attribute {n} {kind}\n" for n, kind in kinds.items())
+    arff += "@data\n1.5,1,7,cat\n?,2,7,dog\n4.5,?,7,cat\n3,1,7,emu\n"
+    description = {"id": 9, "name": "pets", "version": 1, "status": "active", "format": "ARFF"}
+    description |= {"url": "http://127.0.0.1/pets.arff", "file_id": 9, "description": ""}
+    description |= {"md5_checksum": hashlib.md5(arff.encode()).hexdigest()}
+    features = [
+        {
+            "index": index,
+            "name": name,
+            "data_type": kind if kind == "numeric" else "nominal",
+            "is_target": str(name == "kind").lower(),
+            "is_ignore": "false",
+            "is_row_identifier": "false",
+            "number_of_missing_values": 0,
+        }
+        for index, (name, kind) in enumerate(kinds.items())
+    ]
+    answers = {
+        "features/9": json.dumps({"data_features": {"feature": features}}),
+        "qualities/9": json.dumps({"data_qualities": {"quality": []}}),
+        "data/9": json.dumps({"data_set_description": description}),
+        ".arff": arff,
+    }
+
+    def urlopen(request):
+        text = next(text for end, text in answers.items() if request.full_url.endswith(end))
+        response = io.BytesIO(text.encode())
+        response.info = dict
+        return response
+
+    monkeypatch.setattr("sklearn.datasets._openml.urlopen", urlopen)
+    monkeypatch.setenv("SCIKIT_LEARN_DATA", str(tmp_path))
+    assert_clean(Table.from_openml(9))

@@ -1,0 +1,96 @@
+import numpy as np
+import pytest
+import torch
+
+from torchcb import Context, Spec
+from torchcb.oracles import Ridge
+from torchcb.testing import check_oracle
+
+
+def with_one(x):
+    return np.concatenate([x, np.ones((*x.shape[:-1], 1))], -1)
+
+
+def direct(rows, rewards, queries, penalty, middle):
+    inverse = np.linalg.inv(rows.T @ rows + penalty * np.eye(rows.shape[1]))
+    leverage = np.einsum("...i,ij,...j", queries, inverse, queries)
+    return middle + queries @ inverse @ rows.T @ (rewards - middle), leverage
+
+
+def teach(oracle, context, action, reward, order):
+    for rows in order.tensor_split([1, 2, 10, 50]):
+        oracle.update(context[rows], action[rows], reward[rows])
+
+
+def test_each_actions_model_is_a_direct_solve(stream, device):
+    x, reward = torch.randn(200, 5, generator=stream), torch.randn(200, generator=stream) + 3
+    action = torch.randint(3, (200,), generator=stream)  # the fourth action is never played
+    oracle, context = Ridge(Spec(5, 4), penalty=2).to(device), Context(x).to(device)
+    order = torch.randperm(200, generator=stream)
+    teach(oracle, context, action.to(device), reward.to(device), order)
+    rows, r = with_one(x.double().numpy()), reward.double().numpy()
+    for a in range(4):
+        own = action.numpy() == a
+        mean, leverage = direct(rows[own], r[own], rows, 2, (r.min() + r.max()) / 2)
+        np.testing.assert_allclose(oracle(context)[:, a].cpu(), mean, rtol=1e-10)
+        np.testing.assert_allclose(oracle.leverage(context)[:, a].cpu(), leverage, rtol=1e-10)
+
+
+def test_the_shared_model_is_a_direct_solve_on_products(stream, device):
+    x, features = torch.randn(90, 2, generator=stream), torch.randn(90, 4, 3, generator=stream)
+    action, reward = torch.randint(4, (90,), generator=stream), torch.rand(90, generator=stream)
+    oracle = Ridge(Spec(2, None, 3, reward_range=(0, 1))).to(device)
+    context = Context(x, features).to(device)
+    teach(oracle, context, action.to(device), reward.to(device), torch.arange(90))
+    products = np.einsum("bi,bkj->bkij", with_one(x.numpy()), with_one(features.numpy()))
+    products = products.reshape(90, 4, 12)
+    mean, leverage = direct(products[range(90), action], reward.double().numpy(), products, 1, 0.5)
+    np.testing.assert_allclose(oracle(context).cpu(), mean, atol=1e-10)
+    np.testing.assert_allclose(oracle.leverage(context).cpu(), leverage, atol=1e-10)
+
+
+def test_vaw_counts_the_query_and_keeps_its_regret_bound(stream):
+    """The rewards are an adversary's: always the end of the range farther from the prediction."""
+    x = torch.nn.functional.normalize(torch.randn(400, 3, generator=stream).double())
+    oracle, rows = Ridge(Spec(3, 1, reward_range=(0, 1)), vaw=True), with_one(x.numpy())
+    rewards, loss = np.zeros(400), 0
+    for t in range(400):
+        prediction = oracle(Context(x[t : t + 1])).item()
+        gram = np.eye(4) + rows[: t + 1].T @ rows[: t + 1]
+        expected = 0.5 + rows[t] @ np.linalg.solve(gram, rows[:t].T @ (rewards[:t] - 0.5))
+        assert prediction == pytest.approx(expected, abs=1e-10)
+        rewards[t] = prediction < 0.5
+        loss += (prediction - rewards[t]) ** 2
+        oracle.update(Context(x[t : t + 1]), torch.tensor([0]), rewards[t : t + 1])
+    best = np.linalg.lstsq(rows, rewards)[1].item()
+    assert 0 < loss - best <= oracle.regret_bound(400)
+
+
+def test_constant_duplicate_and_huge_columns_stay_accurate(stream):
+    oracle = Ridge(Spec(6, 1))
+    for _ in range(20):
+        u, v = torch.randn(2, 20_000, generator=stream, dtype=torch.float64)
+        columns = [1e6 * u, 1e6 * u, 1e6 * (u + v), 1e6 * v, 0 * u, 0 * u + 1e6]
+        context = Context(torch.stack(columns, 1))
+        oracle.update(context, torch.zeros(20_000, dtype=torch.int64), u - v)
+    torch.testing.assert_close(oracle(context)[:, 0], u - v, rtol=0, atol=1e-4)
+    assert oracle.width(context).isfinite().all()
+
+
+def test_a_row_that_would_overflow_is_refused(unchanged):
+    oracle, x = Ridge(Spec(1, 2)), torch.tensor([[1.0], [1e200]], dtype=torch.float64)
+    with unchanged(oracle), pytest.raises(ValueError, match=r"x: .* 1e\+200"):
+        oracle.update(Context(x), torch.tensor([0, 1]), torch.ones(2))
+
+
+def test_a_model_too_large_is_refused_with_its_size():
+    with pytest.raises(ValueError, match="GiB"):
+        Ridge(Spec(100_000, 100))
+
+
+@pytest.mark.parametrize("vaw", [False, True])
+@pytest.mark.parametrize(
+    "spec", [Spec(4, 3), Spec((2, 3), 4), Spec(0, 3), Spec(3, None, 2), Spec(0, 5, 2)], ids=str
+)
+def test_it_conforms(spec, vaw):
+    check_oracle(lambda spec: Ridge(spec, vaw=vaw), spec)

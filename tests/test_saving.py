@@ -1,0 +1,98 @@
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from torch import nn
+
+import torchcb
+from torchcb import SquareCB, oracles
+from torchcb.envs import Linear
+
+ENV = Linear(4, 3)
+
+
+class Average(torchcb.Oracle):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("sums", torch.zeros(3))
+
+    def forward(self, context):
+        return self.sums.expand(len(context), 3)
+
+    def update(self, context, action, reward):
+        self.sums.index_add_(0, action, reward)
+
+
+@pytest.mark.parametrize(
+    ("oracle", "own"),
+    [
+        (lambda: oracles.Ridge(ENV.spec, penalty=3, vaw=True), lambda: None),
+        (lambda: oracles.MLP(ENV.spec, hidden=(8,), loss="square", capacity=20), lambda: None),
+        (lambda: oracles.default(ENV.spec), lambda: None),
+        (lambda: oracles.Neural(nn.Linear(4, 3), lr=0.1), lambda: nn.Linear(4, 3)),
+        (Average, Average),
+    ],
+)
+def test_a_loaded_agent_continues_bit_for_bit(oracle, own, play, tmp_path):
+    agent = SquareCB(oracle(), floor=0.01, seed=4)
+    play(agent, ENV, 50)
+    agent.gamma = 20.0
+    torchcb.save(agent, tmp_path / "agent.pt")
+    loaded = torchcb.load(tmp_path / "agent.pt", own())
+    assert torch.equal(play(agent, ENV, 100, start=50), play(loaded, ENV, 100, start=50))
+    torch.testing.assert_close(loaded.state_dict(), agent.state_dict(), rtol=0, atol=0)
+
+
+def test_your_own_parts_are_asked_for_by_name(tmp_path):
+    torchcb.save(SquareCB(Average(), gamma=lambda t: t), path := tmp_path / "agent.pt")
+    with pytest.raises(ValueError, match=r"your own Average.*module="):
+        torchcb.load(path)
+    with pytest.raises(ValueError, match="gamma="):
+        torchcb.load(path, Average())
+    with pytest.raises(ValueError, match=r"floor: .* no place"):
+        torchcb.load(path, Average(), gamma=abs, floor=0.1)
+    assert torchcb.load(path, Average(), gamma=abs).gamma is abs
+
+
+def test_a_failed_save_leaves_the_old_file(tmp_path, monkeypatch):
+    torchcb.save(agent := SquareCB(oracles.Ridge(ENV.spec)), path := tmp_path / "agent.pt")
+
+    def fill_the_disk(contents, file):
+        file.write(b"half")
+        raise OSError("No space left on device")
+
+    monkeypatch.setattr(torch, "save", fill_the_disk)
+    with pytest.raises(OSError, match="No space"):
+        torchcb.save(agent, path)
+    assert torchcb.load(path).spec == ENV.spec
+    assert list(tmp_path.iterdir()) == [path]
+
+
+def test_files_that_cannot_be_trusted_are_refused(tmp_path):
+    torchcb.save(SquareCB(oracles.Ridge(ENV.spec)), path := tmp_path / "agent.pt")
+    good = torch.load(path, weights_only=True)
+    path.write_bytes(path.read_bytes()[:500])
+    with pytest.raises(ValueError, match="damaged"):
+        torchcb.load(path)
+    for contents, message in [
+        (good | {"format": 99}, "format 99"),
+        (good | {"recipe": {"class": "pathlib.Path", "settings": {}}}, "no class"),
+        (good | {"recipe": Path()}, "did not write"),
+        (good["state"], "did not write"),
+    ]:
+        torch.save(contents, path)
+        with pytest.raises(ValueError, match=message):
+            torchcb.load(path)
+
+
+def test_serving_imports_no_training_or_table_library(tmp_path):
+    torchcb.save(SquareCB(oracles.default(ENV.spec)), path := tmp_path / "agent.pt")
+    program = """
+import sys, torchcb
+agent = torchcb.load(sys.argv[1])
+agent.learn(agent.act([[1, 2, 3, 4]]), [1])
+print(*{"lightning", "duckdb", "pandas", "sklearn", "matplotlib"} & set(sys.modules), agent.learned)
+"""
+    assert subprocess.check_output([sys.executable, "-c", program, path], text=True) == "1\n"

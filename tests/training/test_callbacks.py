@@ -1,0 +1,126 @@
+import numpy as np
+import pytest
+import torch
+from lightning import Callback
+
+from torchcb import Agent, Context, Spec, SquareCB, train
+from torchcb.envs import Environment, Linear, Nonlinear, Rounds, Table
+from torchcb.oracles import MLP, Ridge
+from torchcb.training import Monitor
+
+
+class Tape(Callback):
+    def __init__(self):
+        self.steps = []
+
+    def on_train_batch_end(self, trainer, module, outputs, *_):
+        self.steps.append(outputs["step"])
+
+
+def test_the_event_files_match_an_independent_count(tmp_path, events, device):
+    env, tape = Linear(4, 3), Tape()
+    agent = SquareCB(Ridge(env.spec), gamma=40, optimism=0)
+    result = train(agent, env, 1000, tmp_path, callbacks=[tape], device=device)
+
+    # A second ridge, which is asked about each batch before it learns from it.
+    ridge, predictions = Ridge(env.spec), []
+    for step in tape.steps:
+        predictions.append(ridge(step.rounds.context))
+        ridge.update(step.rounds.context, step.decision.action.cpu(), step.outcome.reward)
+    y, rounds = torch.cat(predictions).numpy(), env.draw(0, 1000)
+    p = torch.cat([step.decision.probs for step in tape.steps]).cpu().numpy()
+    played = np.arange(1000), torch.cat([step.decision.action for step in tape.steps]).cpu().numpy()
+    means, reward = rounds.means.numpy(), rounds.rewards.numpy()[played]
+    regret, loss = means.max(1) - means[played], (y[played] - reward) ** 2
+    error = (p * (y - means) ** 2).sum(1)
+    summed = {
+        "regret/cumulative": regret,
+        "bound/expected_regret": means.max(1) - (p * means).sum(1),
+        "bound/lemma_2": 2 * 2 / 40 + 40 / 4 * error,
+    }
+    averaged = {"reward/average": reward, "oracle/loss_average": loss}
+    recent = {
+        "regret/recent": regret,
+        "reward/recent": reward,
+        "oracle/loss_recent": loss,
+        "oracle/error_recent": error,
+        "exploration/entropy": -(p * np.log(p)).sum(1),
+        "exploration/mass": 1 - p.max(1),
+        "exploration/gamma": np.full(1000, 40),
+    }
+
+    points = events(tmp_path)
+    ends = [end for end, _ in points["regret/cumulative"]]
+    windows = list(zip([0, *ends], ends, strict=False))
+    assert len(ends) > 50
+    assert ends[-1] == 1000
+    expected = {tag: [v[:end].sum() for end in ends] for tag, v in summed.items()}
+    expected |= {tag: [v[:end].mean() for end in ends] for tag, v in averaged.items()}
+    expected |= {tag: [v[a:b].mean() for a, b in windows] for tag, v in recent.items()}
+    for tag, values in expected.items():
+        np.testing.assert_allclose(points[tag], np.c_[ends, values], rtol=1e-4, atol=1e-6)
+    for (_, histogram), (a, b) in zip(points["exploration/actions"], windows, strict=True):
+        np.testing.assert_allclose(histogram.bucket, p[a:b].mean(0), rtol=1e-5)
+    assert result.oracle_loss == pytest.approx(loss.mean())
+    assert all(speed > 0 for _, speed in points["speed/rounds_per_second"])
+    assert "_hparams_/session_start_info" in points
+    assert not [(a, b) for a in points for b in points if a != b and b.startswith(a)]
+
+
+class Catalogue(Environment):
+    """Masks, action features, and a K that grows."""
+
+    spec = Spec(0, None, action_features=2)
+
+    def draw(self, start, stop):
+        stream = torch.Generator().manual_seed(start)
+        features = torch.randn(stop - start, 2 + start // 40, 2, generator=stream)
+        mask = features[..., 1] > features[..., 1].amin(1, keepdim=True)
+        return Rounds(Context(None, features, mask), features[..., 0], features[..., 0])
+
+
+@pytest.mark.parametrize(
+    ("env", "oracle", "options"),
+    [
+        (Linear(4, 3), Ridge, {}),
+        (Linear(2, 2, noise=0), Ridge, {"gamma": 5}),
+        (Linear(2, 3, noise=0), Ridge, {"gamma": 10, "floor": 0.33}),
+        (Nonlinear(4, 3), MLP, {"gamma": 5}),
+        (Catalogue(), Ridge, {"optimism": 0.5}),
+    ],
+)
+def test_lemma_2_bounds_the_expected_regret_on_every_prefix(env, oracle, options, tmp_path, events):
+    train(SquareCB(oracle(env.spec), **options), env, 150, tmp_path, batch_size=1, device="cpu")
+    points = events(tmp_path)
+    bound, regret = np.array(points["bound/lemma_2"]), np.array(points["bound/expected_regret"])
+    assert bound[:, 0].tolist() == list(range(1, 151))
+    assert np.isfinite(bound).all()
+    assert (bound >= regret).all()
+    assert regret[-1, 1] > 0
+
+
+class First(Agent):
+    def policy(self, context):
+        return torch.eye(10, device=context.device)[[0] * len(context)]
+
+    def update(self, decision, reward):
+        return False
+
+
+def test_callbacks_skip_what_an_agent_lacks(tmp_path, events):
+    result = train(First(), Table.digits(), out=tmp_path, batch_size=500)
+    assert (result.regret, result.oracle_loss, result.updates) == (1797 - 178, None, 0)
+    points = events(tmp_path)
+    assert {value for _, value in points["exploration/entropy"]} == {0}
+    assert not [tag for tag in points if tag.startswith(("oracle", "bound", "exploration/gamma"))]
+
+
+class Broken(Monitor):
+    def report(self, recent, total, module):
+        return {"empty": torch.zeros(0)}
+
+
+def test_a_failure_to_log_does_not_end_the_run(tmp_path):
+    with pytest.warns(UserWarning, match="Broken could not log"):
+        result = train(First(), Table.digits(), 5, tmp_path, callbacks=[Broken()])
+    assert result.rounds == 5
