@@ -16,7 +16,7 @@ ID_NAME = re.compile(r"|column0+|unnamed: ?0|__index_level_0__|#|(.*[ _.])?(id|i
 
 
 class Features:
-    """A table's rows as float32 features, encoded as they are asked for.
+    """A table's rows as features, encoded as they are asked for.
 
     The features are the numbers, with a missing one replaced by its column's mean; then a 0/1
     flag for each column that has missing numbers; then a 0/1 for each category of each text.
@@ -25,6 +25,7 @@ class Features:
         numbers: (n, p) floats, with NaN where one is missing. It is not copied.
         texts: Columns of categories.
         standardize: Give each column of numbers mean 0 and deviation 1. A constant one is all 0.
+            The features are then float32; otherwise they keep the numbers' precision.
     """
 
     def __init__(
@@ -74,7 +75,7 @@ class Features:
         if self.standardize:
             numbers -= self.mean.astype(numbers.dtype)
             numbers /= self.deviation.astype(numbers.dtype)
-        encoded = numbers.astype(np.float32, copy=False)
+        encoded = numbers.astype(np.float32, copy=False) if self.standardize else numbers
         if more := self.size - numbers.shape[1]:
             encoded = np.pad(encoded, ((0, 0), (0, more)))
             encoded[:, numbers.shape[1] :][:, : len(self.gaps)] = flags
