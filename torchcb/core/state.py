@@ -33,12 +33,12 @@ class Stateful(nn.Module):
     def register_number(self, name: str, value: float) -> None:
         """Keep a Python int or float, such as a counter, in the state."""
         setattr(self, name, value)
-        self._numbers.append(name)
+        self._numbers += [name] * (name not in self._numbers)
 
     def register_resizable(self, name: str, value: Tensor) -> None:
         """Register a buffer that takes the shape and dtype of whatever is loaded into it."""
         self.register_buffer(name, value)
-        self._resizable.append(name)
+        self._resizable += [name] * (name not in self._resizable)
 
     def load_state_dict(
         self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import normalize, pad
 
-from torchcb.core import Float64, generator
+from torchcb.core import Context, Float64, generator
 from torchcb.reduction.g import RunningBestAction, expected_best_action
 from torchcb.reduction.learner import VACUOUS, Arms, best_rows
 from torchcb.reduction.schedules import estimation_error
@@ -23,8 +23,12 @@ class ArmSet(Float64):
 
     features: int
 
+    def select(self, context: Context) -> Context:
+        """The rounds of a batch that are worth adding, in the order to add them."""
+        return context
+
     def add(self, sets: Tensor, mask: Tensor, weights: Tensor | None) -> None:
-        """Take in (n, K, d) action sets. Their order makes no difference."""
+        """Take in (n, K, d) action sets."""
 
     def refresh(self) -> None:
         """Bring listed arms up to date with what was added."""
@@ -99,17 +103,22 @@ class Sample(ArmSet):
         self.register_resizable("mask", torch.empty(0, 0, dtype=torch.bool))
         self.register_resizable("weights", torch.empty(0, dtype=torch.float64))
 
+    def select(self, context: Context) -> Context:
+        """A random order that depends on which contexts came, but not on the order they came in."""
+        parts = context.x, context.action_features, context.mask
+        rows = torch.cat([p.flatten(1).double() for p in parts if p is not None], 1)
+        probe = torch.rand(rows.shape[1], generator=self.stream, dtype=rows.dtype, device="cpu")
+        places = torch.randperm(len(rows), generator=self.stream, device="cpu")[: self.capacity]
+        return context[(rows @ probe.to(rows.device)).argsort()[places.to(rows.device)]]
+
     def add(self, sets: Tensor, mask: Tensor, weights: Tensor | None) -> None:
         weights = self.weights.new_ones(len(sets)) if weights is None else weights
-        order, actions = self._shuffle(sets, mask), max(sets.shape[1], self.sets.shape[1])
-        room = len(self.sets) + len(sets)
+        actions, kept = max(sets.shape[1], self.sets.shape[1]), slice(None)
         if self.capacity is not None:
-            room = max(1, min(self.capacity, MAX_STORED // (actions * self.features)))
-        order = order[:room]
-        old = slice(max(0, len(self.sets) + len(order) - room), None)
-        self.sets = torch.cat([_widen(self.sets[old], actions), _widen(sets[order], actions)])
-        self.mask = torch.cat([_widen(self.mask[old], actions), _widen(mask[order], actions)])
-        self.weights = torch.cat([self.weights[old], weights[order]])
+            kept = slice(-max(1, min(self.capacity, MAX_STORED // (actions * self.features))), None)
+        self.sets = torch.cat([_widen(self.sets, actions), _widen(sets, actions)])[kept]
+        self.mask = torch.cat([_widen(self.mask, actions), _widen(mask, actions)])[kept]
+        self.weights = torch.cat([self.weights, weights])[kept]
 
     def arms(self) -> Arms:
         return Arms(self._best)
@@ -120,13 +129,6 @@ class Sample(ArmSet):
         mask = None if self.mask.all() else self.mask
         weights = None if (self.weights == 1).all() else self.weights
         return expected_best_action(directions, self.sets, mask, weights).double()
-
-    def _shuffle(self, sets: Tensor, mask: Tensor) -> Tensor:
-        """A random order that depends on which contexts came, but not on the order they came in."""
-        rows = torch.cat([sets.flatten(1), mask], 1).double()
-        probe = torch.rand(rows.shape[1], generator=self.stream, dtype=rows.dtype, device="cpu")
-        places = torch.randperm(len(rows), generator=self.stream, device="cpu")
-        return (rows @ probe.to(rows.device)).argsort()[places.to(rows.device)]
 
 
 class Corners(ArmSet):

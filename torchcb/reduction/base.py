@@ -1,5 +1,8 @@
 """What all the reductions share: a learner names g(theta), and the agent plays for theta."""
 
+from collections.abc import Callable
+from functools import partial
+from inspect import signature
 from typing import Any, Literal
 
 import torch
@@ -8,33 +11,38 @@ from torch import Tensor
 from torchcb.agents import Agent
 from torchcb.core import Context, Decision, Spec
 from torchcb.core.checks import check_choice, check_rows
-from torchcb.core.inputs import check_reward
 from torchcb.core.randomness import derive_seed
 from torchcb.reduction.arm_sets import ArmSet
 from torchcb.reduction.cobe import COBE
 from torchcb.reduction.elimination import PhasedElimination
-from torchcb.reduction.learner import Learner
+from torchcb.reduction.learner import Arms, Learner
 from torchcb.reduction.mixture import Mixture
 from torchcb.reduction.posterior import ArmThompson, ArmUCB
 
 LearnerName = Literal["thompson", "ucb", "elimination", "cobe"]
+LearnerOptions = dict[str, Any]
 EXTRAS = ("theta", "row", "slot", "tag", "plan", "epoch")
-#: Larger rewards and features could overflow a sum of squares.
-LARGEST = 1e100
 
 
-def build_learner(learner: LearnerName | Learner | None, theory: bool) -> Learner:
-    """The learner of that name; with `theory`, one with worst-case constants."""
+def build_learner(
+    learner: LearnerName | Learner | None, options: LearnerOptions | None, theory: bool
+) -> Learner:
+    """The learner of that name, with those arguments; with `theory`, and worst-case constants."""
     if isinstance(learner, Learner):
+        if options:
+            raise ValueError(f"learner_options: expected none with a Learner, got {options}")
         return learner
     name = learner or ("elimination" if theory else "thompson")
-    check_choice("learner", name, ["elimination", "cobe"] + ["thompson", "ucb"] * (not theory))
-    if name in ("thompson", "ucb"):
-        return ArmThompson() if name == "thompson" else ArmUCB()
-    base = PhasedElimination("worst_case" if theory else "pairwise")
-    if name == "elimination":
-        return base
-    return COBE(base, caution=1.0) if theory else COBE(base)
+    builders: dict[str, Callable[..., Learner]] = {"elimination": PhasedElimination, "cobe": COBE}
+    if theory:
+        cautious = partial(PhasedElimination, widths="worst_case")
+        builders = {"elimination": cautious, "cobe": partial(COBE, base=cautious(), caution=1.0)}
+    else:
+        builders |= {"thompson": ArmThompson, "ucb": ArmUCB}
+    check_choice("learner", name, list(builders))
+    for option in options or ():
+        check_choice("learner_options", option, list(signature(builders[name]).parameters))
+    return builders[name](**options or {})
 
 
 class BaseReduction(Agent):
@@ -84,7 +92,7 @@ class BaseReduction(Agent):
 
     def replan(self, batch: int | None = None) -> bool:
         """Ask the learner for a plan. Returns whether there is a new one."""
-        if (plan := self.learner.plan(self.arm_set.arms(), batch)) is not None:
+        if (plan := self.learner.plan(self.arms(), batch)) is not None:
             self.mixture.adopt(plan, self.arm_set)
             self.plans += 1
         return plan is not None
@@ -108,20 +116,15 @@ class BaseReduction(Agent):
             self.unused += self.learner.observe(pulled, reward[usable], tag) or 0
         self.unused += len(reward) - len(theta)
 
-    def learn(self, decision: Decision, reward: Any) -> None:
-        if isinstance(decision, Decision):
-            reward = check_reward(reward, decision.context)
-            check_rows("reward", reward, reward.abs() < LARGEST, f"a size below {LARGEST:g}")
-        super().learn(decision, reward)
+    def arms(self) -> Arms:
+        """The linear bandit that the learner plays, with g as it is now estimated."""
+        return self.arm_set.arms()
 
     def diagnostics(self) -> dict[str, float]:
         """The learner's figures, and the counts of policy switches and of unused rewards."""
-        arms = self.arm_set.arms()
-        listed = (
-            {"active_arms": len(arms.vectors), "misspecification": arms.error}
-            if arms.vectors is not None
-            else {}
-        )
+        arms, listed = self.arms(), {}
+        if arms.vectors is not None:
+            listed = {"active_arms": len(arms.vectors), "misspecification": arms.error}
         counts = {"switches": self.updates, "unused_rewards": self.unused}
         return listed | self.learner.diagnostics() | counts
 

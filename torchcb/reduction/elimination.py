@@ -113,7 +113,8 @@ class PhasedElimination(Learner):
     def observe(self, pulled: Tensor, reward: Tensor, tags: Tensor) -> int:
         # A phase is fitted on the arms as they stood at its start, which its tags point to.
         rows = tags - self.phase * self.listed
-        rows, reward = rows[rows >= 0], reward[rows >= 0]
+        current = (rows >= 0) & (rows < len(self.points))
+        rows, reward = rows[current], reward[current]
         if len(reward):
             self.fit.add(self.points[rows], reward.unsqueeze(1))
             self.rewards.add(reward)

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from torchcb.core import Context, Decision, Spec
 from torchcb.reduction.arm_sets import Corners
-from torchcb.reduction.base import BaseReduction, LearnerName, build_learner
+from torchcb.reduction.base import BaseReduction, LearnerName, LearnerOptions, build_learner
 from torchcb.reduction.learner import Learner
 
 MAX_LISTED = 16
@@ -21,6 +21,7 @@ class ProductReduction(BaseReduction):
     Args:
         spec: The problem's shape, with `coordinates`.
         learner: As for `Reduction`. One that eliminates lists all 2^d arms, so needs d <= 16.
+        learner_options: Arguments for a learner that is given by name.
         theory: Use elimination with worst-case widths. It needs `spec.horizon`.
         seed: Fixes every draw.
     """
@@ -31,10 +32,11 @@ class ProductReduction(BaseReduction):
         self,
         spec: Spec,
         learner: LearnerName | Learner | None = None,
+        learner_options: LearnerOptions | None = None,
         theory: bool = False,
         seed: int = 0,
     ) -> None:
-        super().__init__(spec, build_learner(learner, theory), 0.0, seed)
+        super().__init__(spec, build_learner(learner, learner_options, theory), 0.0, seed)
         self.theory, listed = theory, self.learner.needs_finite_arms
         if not spec.coordinates or spec.size or spec.action_features:
             raise ValueError(f"spec: ProductReduction needs coordinates alone, got {spec}")

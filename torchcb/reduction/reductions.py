@@ -21,14 +21,16 @@ from torchcb.core.checks import (
 )
 from torchcb.reduction import nets, schedules
 from torchcb.reduction.arm_sets import ArmSet, Net, Sample
-from torchcb.reduction.base import LARGEST, BaseReduction, LearnerName, build_learner
+from torchcb.reduction.base import BaseReduction, LearnerName, LearnerOptions, build_learner
 from torchcb.reduction.features import action_vectors, count_features
 from torchcb.reduction.g import best_actions, expected_best_action
 from torchcb.reduction.learner import Learner
 
-NetName = Literal["sphere", "directions", "sparse"]
+Thetas = Literal["sphere", "directions", "sparse"] | list[list[float]] | Tensor
 #: Numbers in memory at once, when a large batch is turned into action vectors.
 TILE = 2**23
+#: Larger features could overflow a sum of squares.
+LARGEST = 1e100
 #: The length of a geometric grid's first batch, for each weight that is fitted.
 ROUNDS_PER_WEIGHT = 10
 
@@ -42,8 +44,8 @@ class SetReduction(BaseReduction):
     def __init__(
         self,
         spec: Spec,
-        learner: LearnerName | Learner | None,
-        net: NetName | Tensor | None,
+        learner: Learner,
+        net: Thetas | None,
         radius: float | None,
         net_size: int,
         sparsity: int | None,
@@ -51,11 +53,11 @@ class SetReduction(BaseReduction):
         floor: float,
         seed: int,
     ) -> None:
-        super().__init__(spec, build_learner(learner, theory), floor, seed)
+        super().__init__(spec, learner, floor, seed)
         self.features = count_features(type(self).__name__, spec)
         self.theory, self.floor_stream = theory, generator(self.seed, "floor")
-        fine = self.require_horizon("theory") ** -0.5 if theory else 0.1
-        self.radius = fine if radius is None else check_number("radius", radius, above=True)
+        self.default_radius = self.require_horizon("theory") ** -0.5 if theory else 0.1
+        self.radius = None if radius is None else check_number("radius", radius, above=True)
         self.net_size = check_count("net_size", net_size)
         self.sparsity = None if sparsity is None else check_count("sparsity", sparsity)
         if net is None and (sparsity or theory or radius or self.learner.needs_finite_arms):
@@ -71,12 +73,13 @@ class SetReduction(BaseReduction):
     def build_arm_set(self, capacity: int | None, epochs: int) -> ArmSet:
         if self.net is None:
             return Sample(self.features, capacity, self.seed)
+        radius = self.radius or self.default_radius
         if isinstance(self.net, Tensor):
             thetas = self.net
         elif self.sparsity:
-            thetas = nets.sparse_net(self.features, self.sparsity, self.radius)
+            thetas = nets.sparse_net(self.features, self.sparsity, radius)
         elif self.net == "sphere":
-            thetas = nets.sphere_net(self.features, self.radius)
+            thetas = nets.sphere_net(self.features, radius)
         else:
             thetas = nets.quasi_random_directions(self.features, self.net_size, self.seed)
         return Net(thetas, epochs)
@@ -133,7 +136,7 @@ class SetReduction(BaseReduction):
         return actions, self.mixture.probability(mass)
 
     def _store(self, context: Context) -> None:
-        for part in self._tiles(context):
+        for part in self._tiles(self.arm_set.select(context)):
             mask = self._mask(part)
             weights = self.unforced(mask) if self.floor else None
             self.arm_set.add(action_vectors(part, self.spec), mask, weights)
@@ -171,6 +174,7 @@ class Reduction(SetReduction):
         max_contexts: Without a net, how many of the latest contexts g is averaged over.
         restart: Freeze g for epochs that double, and start a fresh learner in each. It needs a
             net. By default, as `theory`.
+        learner_options: Arguments for a learner that is given by name.
         theory: Use the paper's net, epochs and worst-case widths. It needs `spec.horizon`, and
             actions of norm at most 1.
         floor: The least probability that an allowed action gets.
@@ -181,16 +185,18 @@ class Reduction(SetReduction):
         self,
         spec: Spec,
         learner: LearnerName | Learner | None = None,
-        net: NetName | Tensor | None = None,
+        net: Thetas | None = None,
         radius: float | None = None,
         net_size: int = 1024,
         sparsity: int | None = None,
         max_contexts: int = 4096,
         restart: bool | None = None,
+        learner_options: LearnerOptions | None = None,
         theory: bool = False,
         floor: float = 0.0,
         seed: int = 0,
     ) -> None:
+        learner = build_learner(learner, learner_options, theory)
         super().__init__(spec, learner, net, radius, net_size, sparsity, theory, floor, seed)
         self.max_contexts = check_count("max_contexts", max_contexts)
         self.restart = theory if restart is None else restart
@@ -229,6 +235,7 @@ class BatchedReduction(SetReduction):
         batches: The most batches. By default about 2 log2 log2 T, which is 8 at T = 100,000.
         grid: The paper's "paired" lengths, or "geometric" ones. By default "paired" for a
             learner that eliminates.
+        learner_options: Arguments for a learner that is given by name.
         theory: Use the paper's net and worst-case widths.
         floor: The least probability that an allowed action gets.
         seed: Fixes every draw.
@@ -241,17 +248,19 @@ class BatchedReduction(SetReduction):
         self,
         spec: Spec,
         learner: LearnerName | Learner | None = None,
-        net: NetName | Tensor | None = None,
+        net: Thetas | None = None,
         radius: float | None = None,
         net_size: int = 1024,
         sparsity: int | None = None,
         max_contexts: int = 4096,
         batches: int | None = None,
         grid: Literal["geometric", "paired"] | None = None,
+        learner_options: LearnerOptions | None = None,
         theory: bool = False,
         floor: float = 0.0,
         seed: int = 0,
     ) -> None:
+        learner = build_learner(learner, learner_options, theory)
         super().__init__(spec, learner, net, radius, net_size, sparsity, theory, floor, seed)
         horizon = self.require_horizon("BatchedReduction")
         self.max_contexts = check_count("max_contexts", max_contexts)
@@ -299,6 +308,7 @@ class KnownReduction(SetReduction):
         radius: The radius of a "sphere" or "sparse" net.
         net_size: The number of "directions".
         sparsity: The most non-zeros that theta may have.
+        learner_options: Arguments for a learner that is given by name.
         theory: Use the paper's net and worst-case widths.
         floor: The least probability that an allowed action gets.
         seed: Fixes every draw.
@@ -313,17 +323,18 @@ class KnownReduction(SetReduction):
         weights: list[float] | Tensor | None = None,
         mask: list[list[bool]] | Tensor | None = None,
         learner: LearnerName | Learner | None = None,
-        net: NetName | Tensor | None = None,
+        net: Thetas | None = None,
         radius: float | None = None,
         net_size: int = 1024,
         sparsity: int | None = None,
+        learner_options: LearnerOptions | None = None,
         theory: bool = False,
         floor: float = 0.0,
         seed: int = 0,
     ) -> None:
+        learner = build_learner(learner, learner_options, theory)
         super().__init__(spec, learner, net, radius, net_size, sparsity, theory, floor, seed)
-        loaded = np.load(support) if isinstance(support, str | PathLike) else support
-        sets = self.support = as_tensor("support", loaded, "cpu", copy=True)
+        sets = self.support = as_tensor("support", _loaded(support), "cpu", copy=True)
         check_shape("support", sets, ("n", "K", self.features))
         check_finite("support", sets)
         self.weights = as_tensor(
@@ -338,3 +349,12 @@ class KnownReduction(SetReduction):
         arm_set.add(sets, self.mask, self.weights * self.unforced(self.mask))
         arm_set.refresh()
         self.begin(arm_set)
+
+
+def _loaded(support: Any) -> Any:
+    if not isinstance(support, str | PathLike):
+        return support
+    try:
+        return np.load(support)
+    except (OSError, EOFError, ValueError) as error:
+        raise ValueError(f"support: expected a .npy file of numbers, got {support}") from error
