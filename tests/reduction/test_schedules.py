@@ -1,7 +1,13 @@
 import numpy as np
 import pytest
 
-from torchcb.reduction.schedules import count_batches, first_phase, geometric_grid, paired_grid
+from torchcb.reduction.schedules import (
+    count_batches,
+    first_phase,
+    geometric_grid,
+    next_phase,
+    paired_grid,
+)
 
 
 def test_a_grid_worked_by_hand():
@@ -30,3 +36,9 @@ def test_batches_grow_as_log_log():
 
 def test_the_first_phase():
     assert [first_phase(d) for d in (1, 2, 5)] == [16, 16, 26]
+
+
+def test_phases_double_within_each_epoch():
+    ends = sorted({next_phase(t, 2) for t in range(256)})
+    assert ends == [1, 2, 4, 8, 16, 32, 48, 64, 80, 112, 128, 144, 176, 240, 256]
+    assert all(next_phase(t, 2) > t for t in range(256))

@@ -206,7 +206,8 @@ class Reduction(SetReduction):
         self.begin(self.build_arm_set(max_contexts, epochs))
 
     def next_boundary(self, round: int) -> int | None:
-        return schedules.next_epoch(round) if self.restart else None
+        # A fresh learner must not play a long batch on its first plan.
+        return schedules.next_phase(round, self.features) if self.restart else None
 
     def update(self, decision: Decision, reward: Tensor) -> bool:
         if not self.restart:

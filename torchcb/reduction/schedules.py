@@ -21,6 +21,13 @@ def first_phase(features: int) -> int:
     return 16 + (math.ceil(4 * features * math.log(math.log(features))) if features > 2 else 0)
 
 
+def next_phase(round: int, features: int) -> int:
+    """The first end of a phase after `round`, if phases double afresh in each epoch."""
+    start, first = next_epoch(round) // 2, first_phase(features)
+    phases = ((round - start) // first + 1).bit_length()
+    return min(start + first * (2**phases - 1), next_epoch(round))
+
+
 def estimation_error(contexts: float, arms: int, epochs: int, delta: float) -> float:
     """sqrt(2 log(2 M N / delta) / n), or `VACUOUS` if that is less.
 
