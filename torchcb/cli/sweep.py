@@ -1,15 +1,21 @@
 """torchcb sweep. Each of its agents and problems is read as options of `torchcb train`."""
 
+import gc
 import json
+import os
+import pkgutil
 import shlex
 import sys
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
 from jsonargparse import ArgumentError, ArgumentParser, Namespace
 
+from torchcb import catalogue, oracles
+from torchcb.agents import SquareCB
 from torchcb.cli import train
-from torchcb.cli.components import maker_of
 from torchcb.core.checks import check_choice
 from torchcb.training import SweepError, sweep
 from torchcb.training.building import takes
@@ -61,6 +67,7 @@ def make_parser() -> ArgumentParser:
 
 
 def main(arguments: list[str]) -> None:
+    gc.freeze()  # or each worker, and the exit, would go through all that was imported
     sys.path.insert(0, str(Path.cwd()))
     arguments, flags = split_grid(arguments)
     try:
@@ -75,7 +82,9 @@ def main(arguments: list[str]) -> None:
         else:
             agents = crossed(agents, name, values)
     makers = {label: train.agent_of(parse(entry)) for label, entry in agents.items()}
-    played = {label: train.problem_of(parse(entry)) for label, entry in problems.items()}
+    with ThreadPoolExecutor(os.cpu_count()) as readers:
+        found = readers.map(train.problem_of, map(parse, problems.values()))
+        played = dict(zip(problems, found, strict=True))
     out = Path(options.out) if options.out else new_folder("sweep")
     shared = {name: options[name] for name in ("rounds", "batch_size", "workers", "device", "ray")}
     try:
@@ -84,7 +93,9 @@ def main(arguments: list[str]) -> None:
         print(f"Stopped. To continue, run the command again with --out {out}", file=sys.stderr)
         raise
     except SweepError as error:
-        raise SystemExit(f"torchcb sweep: error: {error}") from error
+        count, *failures = str(error).splitlines()
+        print(*failures, sep="\n", file=sys.stderr)
+        raise ValueError(count) from error
     print(tables.plain(*summarise(results)), end="\n\n")
     print(
         shlex.join(["torchcb", "report", str(out)]), train.tensorboard_line(out / BOARD), sep="\n"
@@ -113,7 +124,7 @@ def agent_entries(options: Namespace) -> dict[str, Options]:
 
 def problem_entries(options: Namespace) -> dict[str, Options]:
     """Each table is labelled by its file's name, or by its path where two share a name."""
-    table = {name: options[name] for name in TABLE if options[name]}
+    table = {name: options[name] for name in TABLE if options[name] not in (None, [])}
     names = [train.problem_name(Namespace(data=file)) for file in options.data]
     entries = [
         (name if names.count(name) == 1 else file, {"data": file})
@@ -129,40 +140,56 @@ def problem_entries(options: Namespace) -> dict[str, Options]:
 def labelled(
     kind: str, named: list[tuple[str, Options]], written: dict[str, Options]
 ) -> dict[str, Options]:
-    entries: dict[str, Options] = {}
-    for label, entry in (*named, *written.items()):
-        if label in entries:
-            raise ValueError(f"{label}: expected each agent and problem once, got this one twice")
+    for label, entry in written.items():
         for name in entry:
             check_choice(f"--{kind} {label}", name.partition(".")[0], ALLOWED[kind])
-        entries[label] = entry
-    return entries
+    return distinct([*named, *written.items()])
+
+
+def distinct(entries: list[tuple[str, Options]]) -> dict[str, Options]:
+    for label, count in Counter(label for label, _ in entries).items():
+        if count > 1:
+            raise ValueError(f"{label}: expected each agent and problem once, got this one twice")
+    return dict(entries)
 
 
 def crossed(entries: dict[str, Options], name: str, values: Any) -> dict[str, Options]:
     """A copy for each value, of each entry that takes this option and has not set it."""
     values = values if isinstance(values, list) else [values]
     texts = [as_text(value) for value in values]
-    if not texts or len(set(texts)) < len(texts):
-        raise ValueError(f"--{name}: expected one or more values, and none twice, got {texts}")
+    if not texts:
+        raise ValueError(f"--{name}: expected one or more values, got none")
     takers = [label for label, entry in entries.items() if is_open(entry, name)]
     if not takers:
-        raise ValueError(f"--{name}: none of {', '.join(entries)} takes this option, or lacks it")
-    grown = {}
+        labels = ", ".join(entries)
+        raise ValueError(f"--{name}: expected one of {labels} to take it and leave it open")
+    grown = []
     for label, entry in entries.items():
         if label not in takers:
-            grown[label] = entry
+            grown.append((label, entry))
             continue
         for text in texts:
             suffix = text if name == "oracle" else f"{name.rpartition('.')[2]}={text}"
-            grown[f"{label} {suffix}" if len(texts) > 1 else label] = entry | {name: text}
-    return grown
+            grown.append((f"{label} {suffix}" if len(texts) > 1 else label, entry | {name: text}))
+    return distinct(grown)
 
 
 def is_open(entry: Options, name: str) -> bool:
-    role, _, option = ("agent.oracle" if name == "oracle" else name).partition(".")
-    choice = parse(entry).get(role) if role in ("agent", "oracle", "env") else None
-    return name not in entry and choice is not None and takes(maker_of(choice), option)
+    role, option, *_ = ("agent.oracle" if name == "oracle" else f"{name}.").split(".")
+    if role == "oracle" and not takes(chosen(entry, "agent"), "oracle"):
+        return False
+    cls = chosen(entry, role)
+    return name not in entry and cls is not None and takes(cls, option)
+
+
+def chosen(entry: Options, role: str) -> Any:
+    """The class in that role. The entry cannot be parsed yet: it may lack a required option."""
+    if (name := entry.get(role)) is None:
+        return {"agent": SquareCB, "oracle": oracles.default}.get(role)
+    name = name.get("class_path", "") if isinstance(name, dict) else str(name)
+    if not (cls := pkgutil.resolve_name(name) if "." in name else catalogue.built_in(name)):
+        raise ValueError(f"{role}: expected a built-in class or my_module.MyClass, got {name!r}")
+    return cls
 
 
 def parse(entry: Options) -> Namespace:

@@ -13,6 +13,8 @@ from torchcb.training.sweeps.playing import Ending, Run, attempt
 @contextmanager
 def connected(address: str, workers: int | None, device: str) -> Iterator["Cluster"]:
     """The cluster at `address`. A connection that the caller has made is used, and left open."""
+    if not isinstance(address, str) or address == "local":
+        raise ValueError(f"ray: expected a running cluster's address, or auto, got {address!r}")
     try:
         import ray
     except ImportError:

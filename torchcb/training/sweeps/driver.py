@@ -129,6 +129,8 @@ def _complete(
     if (folder / INDEX).exists():
         read_index(folder)  # refuses to write over what this version cannot read
     (folder / RUNS).mkdir(exist_ok=True)
+    for torn in (folder / RUNS).glob(".*.partial"):
+        torn.unlink()
     write_index(folder, index)
     missing = [run for run, key in keys.items() if read_run(folder, key) is None]
     # Seed by seed, the time left is soon known, and a stopped sweep has every setting to show.

@@ -52,9 +52,9 @@ class Fingerprint:
 
     def _add(self, value: Any) -> None:
         if isinstance(value, bytes):
-            self._hash.update(b"%d:" % len(value) + value)
+            self._hash.update(b"bytes %d:" % len(value) + value)
         elif value is None or type(value) in (bool, int, float, complex, str):
-            self._add(ascii(value).encode())
+            self._hash.update(f"{value!a},".encode())
         elif id(value) in self._open:
             self._add(f"cycle {self._open[id(value)]}")
         else:
@@ -74,7 +74,7 @@ class Fingerprint:
         elif type(value) in (list, tuple):
             yield from value
         elif isinstance(value, set | frozenset):
-            yield from sorted(Fingerprint(member).digest for member in value)
+            yield from sorted(value, key=repr)
         elif isinstance(value, dict):
             yield from value.items()
         elif isinstance(value, CodeType):
@@ -87,9 +87,11 @@ class Fingerprint:
             yield from self._code(value)
         else:
             yield getattr(value, "__wrapped__", None)
-            with suppress(TypeError):  # descriptors, locks and the like have no state to tell
+            try:
                 reduced = value.__reduce_ex__(4)
-                yield [list(p) if isinstance(p, Iterator) else p for p in reduced]
+            except Exception:  # descriptors, locks and the like, which no worker gets a copy of
+                return
+            yield [list(part) if isinstance(part, Iterator) else part for part in reduced]
 
     def _code(self, value: Any) -> Iterator[Any]:
         """A library's code by its name and file, and the user's by what it does as well."""

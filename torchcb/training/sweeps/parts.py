@@ -4,10 +4,10 @@ import copy
 import inspect
 import pickle
 from dataclasses import dataclass
+from functools import partial
 from os import PathLike
 from typing import Any
 
-import cloudpickle
 from torch import nn
 
 from torchcb.envs import Environment, Table
@@ -15,6 +15,7 @@ from torchcb.recipes import describe, flatten
 from torchcb.training.building import Maker, build, oracle_maker, takes, unpack
 from torchcb.training.stream import count_rounds
 from torchcb.training.sweeps.identity import Fingerprint, named_files
+from torchcb.training.sweeps.packing import pack
 
 Problem = str | PathLike[str] | Table | Maker
 
@@ -47,12 +48,15 @@ def problem_part(label: str, problem: Problem, rounds: int | None) -> tuple[Part
     """The problem, and how many rounds of it to play: `rounds`, or fewer if it has fewer."""
     name = f"problems[{label!r}]"
     env = Table.from_file(problem) if isinstance(problem, str | PathLike) else problem
-    if not isinstance(env, Table):
+    if type(env) is not Table:
+        if isinstance(env, Table):  # a subclass may have state, so each run needs a whole copy
+            env = partial(shuffled, env)
         maker, settings = env, {"env": _resolve(name, env)}
         if not isinstance(env := build(maker, seed=0), Environment):
             raise ValueError(f"{name}: expected it to make an Environment, got {env!r:.60}")
         if takes(maker, "seed") or not isinstance(env, Table):
             return _packed(name, maker, settings, env.checksum), _cap(env, rounds)
+        return problem_part(label, env, rounds)
     table = shuffled(env, seed=0)
     shown = {"env": "Table", "env.data": table.checksum, "env.passes": table.passes}
     return Part(table, Fingerprint(table).digest, shown), _cap(table, rounds)
@@ -99,16 +103,7 @@ def _packed(name: str, maker: Maker, settings: dict[str, Any], data: str | None 
             shown |= flatten(describe(value), f"{role}.{key}")
     files = [named_files(options) for _, options in settings.values()]
     found = Fingerprint((settings, files, data))
-    # Workers on other machines cannot import the user's modules, so these travel whole.
-    modules = [
-        m for n, m in found.modules.items() if n not in cloudpickle.list_registry_pickle_by_value()
-    ]
-    for module in modules:
-        cloudpickle.register_pickle_by_value(module)
     try:
-        return Part(cloudpickle.dumps(maker), found.digest, shown)
+        return Part(pack(maker, found.modules), found.digest, shown)
     except (TypeError, pickle.PicklingError) as error:
         raise ValueError(f"{name}: expected what can be sent to a worker, but {error}") from error
-    finally:
-        for module in modules:
-            cloudpickle.unregister_pickle_by_value(module)

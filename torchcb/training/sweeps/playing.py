@@ -1,6 +1,8 @@
 """One run of a sweep, as a worker plays it."""
 
 import pickle
+import random
+import sys
 import time
 import traceback
 from dataclasses import dataclass
@@ -35,9 +37,14 @@ def attempt(run: Run, problem: Part, agent: Part, gpu: int = 0) -> Ending:
     """Play on one thread, so that no result depends on the number of workers."""
     try:
         torch.set_num_threads(1)
+        # Forked workers would otherwise give a user's code the same draws for different seeds.
+        random.seed(run.seed)
+        np.random.seed(divmod(run.seed, 2**32))
         return _play(run, problem, agent, f"cuda:{gpu}" if run.device == "cuda" else "cpu")
     except (Exception, SystemExit):
         return traceback.format_exc()
+    finally:
+        sys.stdout.flush()
 
 
 def _play(run: Run, problem: Part, agent: Part, device: str) -> np.ndarray:

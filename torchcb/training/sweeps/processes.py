@@ -21,6 +21,9 @@ from torchcb.training.run import pick_device
 from torchcb.training.sweeps.parts import Part
 from torchcb.training.sweeps.playing import Ending, Run, attempt
 
+#: A fork has the imports and the tables already, but CUDA and macOS do not survive one.
+FORKS = sys.platform == "linux" and not torch.cuda.device_count()
+
 
 class Processes:
     """Plays runs in processes that last for the whole sweep, and take the GPUs in turn.
@@ -36,10 +39,8 @@ class Processes:
         self.device, self.gpus = pick_device(device).type, torch.cuda.device_count()
         cores = joblib.cpu_count()
         self.workers = workers or (min(cores, 2 * self.gpus) if self.device == "cuda" else cores)
-        # A fork has the imports and the tables already, but CUDA and macOS do not survive one.
-        forks = sys.platform == "linux" and not self.gpus
         self.context: Any = (
-            multiprocessing.get_context("fork") if forks else loky.backend.get_context("loky")
+            multiprocessing.get_context("fork") if FORKS else loky.backend.get_context("loky")
         )
 
     def play(
@@ -69,9 +70,7 @@ class Processes:
             while playing:
                 pipe: Any = wait(list(playing))[0]
                 run = playing.pop(pipe)
-                try:
-                    ending = pipe.recv()
-                except (EOFError, ConnectionError):
+                if (ending := _receive(pipe)) is None:
                     process, gpu = workers[pipe]
                     process.join()
                     ending = f"its process ended with status {process.exitcode}"
@@ -86,12 +85,20 @@ class Processes:
                 pipe.close()
 
 
+def _receive(pipe: Connection) -> Any:
+    """The next message; None if the other process has ended."""
+    try:
+        return pipe.recv()
+    except (EOFError, ConnectionError):
+        return None
+
+
 def _serve(pipe: Connection, parts: Mapping[str, Part], gpu: int, driver: int) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the driver's to answer
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     threading.Thread(target=_end_with, args=(driver,), daemon=True).start()
-    with threadpool_limits(1), suppress(EOFError, ConnectionError):
-        while run := pipe.recv():
+    with threadpool_limits(1), suppress(ConnectionError):
+        while run := _receive(pipe):
             pipe.send(attempt(run, parts[run.problem], parts[run.agent], gpu))
 
 

@@ -1,0 +1,88 @@
+import sys
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+
+import numpy as np
+import pytest
+
+import torchcb
+from torchcb.training import SweepError, SweepResults
+
+# Ray leaves its log files and its processes' handles for the collector to close.
+pytestmark = [
+    pytest.mark.filterwarnings("ignore::ResourceWarning"),
+    pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning"),
+]
+
+
+@pytest.fixture
+def cluster(monkeypatch):
+    """Two nodes of one core each, which contact no address but 127.0.0.1."""
+    with tempfile.TemporaryDirectory() as short:  # a socket's path has at most 107 bytes
+        for name, value in {
+            "RAY_TMPDIR": short,
+            "RAY_USAGE_STATS_ENABLED": "0",
+            # On any system, this keeps Ray from finding its address by a route to 8.8.8.8.
+            "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+        }.items():
+            monkeypatch.setenv(name, value)
+        ray = pytest.importorskip("ray")
+        from ray.cluster_utils import Cluster
+
+        assert not ray._private.ray_constants.ENABLE_RAY_CLUSTER
+        # Even with the dashboard and usage statistics off, the dashboard's process would start
+        # and ask the clouds' metadata servers where it is. So would a node that finds a TPU.
+        monkeypatch.setattr(ray._private.node.Node, "start_api_server", lambda *_, **__: None)
+        node = {"node_ip_address": "127.0.0.1", "num_cpus": 1, "resources": {"TPU": 0}}
+        nodes = Cluster(shutdown_at_exit=False, enable_token_auth=False)
+        try:
+            nodes.add_node(**node, include_dashboard=False, no_monitor=True)
+            nodes.add_node(**node)
+            yield nodes
+        finally:
+            ray.shutdown()
+            nodes.shutdown()
+
+
+def test_a_cluster_gives_the_local_results_though_its_driver_and_a_node_are_killed(cluster, gate):
+    import ray
+
+    with gate.driver("--ray", cluster.address):
+        pass
+    assert SweepResults(gate.out)["Linear", "gated.Gated"].seeds.tolist() == [0, 1]
+
+    def kill_a_busy_node():
+        try:
+            gate.until(lambda: len(gate.starts()) == 6)
+            cluster.remove_node(next(iter(cluster.worker_nodes)), allow_graceful=False)
+        finally:
+            gate.open()
+
+    # These workers cannot import the agent's module.
+    ray.init(cluster.address)
+    with ThreadPoolExecutor() as background:
+        killed = background.submit(kill_a_busy_node)
+        remote = gate.sweep(gate.out, ray=cluster.address)
+        killed.result()
+    seeds = [seed for seed, _ in gate.starts()]
+    assert (seeds.count(0), seeds.count(1), len(seeds)) == (1, 1, 7)
+    local = gate.sweep(gate.folder / "local")
+    for measure in ("regret", "reward", "oracle_loss", "updates"):
+        here, there = (getattr(results["linear", "own"], measure) for results in (local, remote))
+        np.testing.assert_array_equal(there, here)
+
+    # A table travels too, and a failure comes back without stopping the other runs.
+    agents = {"bad": partial(torchcb.LinUCB, floor=2), "good": torchcb.LinUCB}
+    play = partial(torchcb.sweep, problems={"digits": torchcb.envs.Table.digits()}, seeds=2)
+    with pytest.raises(SweepError, match="bad on digits: ValueError: floor") as caught:
+        play(agents, out=gate.out, rounds=60, ray=cluster.address, workers=1)
+    local = play({"good": torchcb.LinUCB}, out=gate.folder / "local", rounds=60, device="cpu")
+    np.testing.assert_array_equal(caught.value.results.final()[:, 1:], local.final())
+
+
+def test_without_ray_it_says_what_to_install(gate, monkeypatch):
+    monkeypatch.setitem(sys.modules, "ray", None)
+    with pytest.raises(ValueError, match=r"torchcb\[ray\]"):
+        gate.sweep(gate.out, ray="auto")
+    assert not gate.out.exists()
