@@ -6,6 +6,10 @@ count in K.
 
 import torch
 from torch import Tensor
+from torch.nn.functional import normalize
+
+#: FastCB divides by the best action's predicted loss or reward, held to at least this.
+LEAST_LEVEL = 1e-3
 
 
 def inverse_gap_weighting(
@@ -27,6 +31,54 @@ def inverse_gap_weighting(
     # Each best action has 1 / K so far.
     rest = 1 - probs.sum(-1, keepdim=True)
     return probs.addcmul_(best, rest / best.sum(-1, keepdim=True))
+
+
+def first_order_weighting(
+    scores: Tensor, gamma: float | Tensor, small_losses: bool, mask: Tensor | None = None
+) -> Tensor:
+    """FastCB's distribution (Foster and Krishnamurthy, 2021), for rewards in [0, 1].
+
+        p(a) = y / (K y + gamma (best score - score(a)))
+
+    where y is the best action's loss, 1 - score, with `small_losses`, and otherwise its score.
+    That is inverse gap weighting at the rate gamma / y.
+    """
+    best = masked(scores, mask).amax(-1)
+    level = (1 - best if small_losses else best).clamp_(LEAST_LEVEL, 1)
+    return inverse_gap_weighting(scores, gamma / level, mask)
+
+
+def boltzmann(scores: Tensor, rate: float, mask: Tensor | None = None) -> Tensor:
+    """p(a) is proportional to exp(rate score(a)). A rate of 0 gives uniform play."""
+    return masked(-rate * gaps(scores, mask), mask).softmax(-1)
+
+
+def chance_of_best(
+    means: Tensor, deviations: Tensor, mask: Tensor | None = None, cells: int = 32
+) -> Tensor:
+    """Thompson sampling's distribution: how likely each of K independent normals is the largest.
+
+    The largest has the distribution function F = prod F_a. Each cell of a grid holds a step of
+    F, and the actions share it in proportion to their own steps of log F_a.
+    """
+    means, deviations = -gaps(means, mask).clamp_max_(1e100), deviations.double()
+    widest = masked(deviations, mask).amax(-1, keepdim=True)
+    deviations = deviations.maximum(1e-9 * widest).clamp_min_(1e-100)
+    low, high = (masked(means + z * deviations, mask).amax(-1, keepdim=True) for z in (-4, 4))
+    # Every contender, however narrow, begins below `low`, so the cells are finest there.
+    steps = torch.linspace(0, 1, cells + 1, dtype=torch.float64, device=means.device) ** 3
+    grid = (low + (high - low) * steps).unsqueeze(-1)
+    z = (grid - means.unsqueeze(-2)) / deviations.unsqueeze(-2)  # (B, cells + 1, K)
+    logs = torch.special.log_ndtr(z if mask is None else z.where(mask.unsqueeze(-2), torch.inf))
+    shares = normalize(logs.diff(dim=-2).clamp_min_(0), p=1, dim=-1)
+    masses = logs.sum(-1, keepdim=True).exp().diff(dim=-2).clamp_min_(0)
+    return normalize((masses * shares).sum(-2), p=1, dim=-1)
+
+
+def with_epsilon(probs: Tensor, epsilon: float | Tensor, mask: Tensor | None = None) -> Tensor:
+    """(1 - epsilon) p + epsilon / K. `epsilon` is one number, or (B, 1) of them."""
+    mixed = (1 - epsilon) * probs + epsilon / count_allowed(probs, mask)
+    return mixed if mask is None else mixed.where(mask, 0)
 
 
 def greedy(scores: Tensor, mask: Tensor | None = None) -> Tensor:
@@ -51,9 +103,14 @@ def with_floor(probs: Tensor, floor: float, mask: Tensor | None = None) -> Tenso
 
 def gaps(scores: Tensor, mask: Tensor | None = None) -> Tensor:
     """How far each score is below the best allowed one. A masked action's gap is vast."""
-    scores = scores.double() if mask is None else scores.double().where(mask, -torch.inf)
+    scores = masked(scores, mask)
     # Gaps stay finite so that gamma = 0 times any of them is 0.
     return (scores.amax(-1, keepdim=True) - scores).clamp_max_(torch.finfo(torch.float64).max)
+
+
+def masked(scores: Tensor, mask: Tensor | None) -> Tensor:
+    """The scores in float64, with -inf for a masked action."""
+    return scores.double() if mask is None else scores.double().where(mask, -torch.inf)
 
 
 def count_allowed(scores: Tensor, mask: Tensor | None) -> int | Tensor:

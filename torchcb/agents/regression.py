@@ -63,9 +63,10 @@ class RegressionAgent(Agent):
         self.rewards.add(reward)
         return None
 
-    def predictions(self, context: Context) -> Tensor:
-        """The oracle's (B, K) means, in float64, finite, and 0 where masked."""
-        return self._checked("predictions", predict(self.oracle, context), context)
+    def predictions(self, context: Context, oracle: Oracle | None = None) -> Tensor:
+        """The (B, K) means of its oracle, or of another: float64, finite, and 0 where masked."""
+        oracle = self.oracle if oracle is None else oracle
+        return self._checked("predictions", predict(oracle, context), context)
 
     def width(self, context: Context) -> Tensor:
         """The oracle's (B, K) widths, in float64, finite, and 0 where masked."""

@@ -15,7 +15,7 @@ from tqdm import tqdm
 
 from torchcb import oracles
 from torchcb.agents import Agent, SquareCB
-from torchcb.cli.components import add_component, maker_of
+from torchcb.cli.components import PlainHelp, add_component, maker_of
 from torchcb.core.checks import check_seed
 from torchcb.envs import Environment, Table
 from torchcb.training import Result, train
@@ -35,12 +35,13 @@ def make_parser(oracle: type | None) -> ArgumentParser:
         "dashboard. With neither, it plays scikit-learn's digits. Options of a class follow "
         "its name, as in --oracle Ridge --oracle.penalty 10.",
         exit_on_error=False,
+        formatter_class=PlainHelp,
     )
     add = parser.add_argument
     add("--config", action="config", metavar="FILE", help="a YAML file of these options")
     add("--rounds", type=int, metavar="N", help="the total; by default a table's rows, or 10000")
     add("--seed", type=int, default=0, help="fixes the whole run")
-    add("--batch-size", type=int, metavar="N", help="by default, 2%% of the rounds so far")
+    add("--batch-size", type=int, metavar="N", help="by default, 2% of the rounds so far")
     add("--device", default="auto", help="cpu, cuda or cuda:N; auto picks CUDA when present")
     add("--out", metavar="DIR", help="the run's folder; by default, a new one under runs/")
     add("--resume", action="store_true", help="continue the run in --out")
@@ -179,6 +180,8 @@ def summary(result: Result) -> str:
         f"regret       {result.regret:,.1f} ({result.regret / rounds:.4g} a round)",
         f"reward       {result.reward:,.1f} ({result.reward / rounds:.4g} a round)",
     ]
+    if result.policy_regret is not None:
+        lines.insert(2, f"             {result.policy_regret:,.1f} against the best policy")
     if result.oracle_loss is not None:
         lines.append(f"oracle loss  {result.oracle_loss:.4g}")
     return "\n".join([*lines, "", tensorboard_line(result.out)])

@@ -9,6 +9,7 @@ from torchcb.training.callbacks import (
 )
 from torchcb.training.module import BanditModule, Step
 from torchcb.training.monitor import Monitor
+from torchcb.training.policy_regret import PolicyRegret
 from torchcb.training.reduction_callback import ReductionState
 from torchcb.training.run import Result, default_callbacks, train
 from torchcb.training.stream import RoundStream
@@ -21,6 +22,7 @@ __all__ = [
     "Hyperparameters",
     "Monitor",
     "OracleLoss",
+    "PolicyRegret",
     "ReductionState",
     "Regret",
     "Result",

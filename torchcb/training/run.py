@@ -27,6 +27,7 @@ from torchcb.training.callbacks import (
 )
 from torchcb.training.folder import RunFolder, new_folder
 from torchcb.training.module import BanditModule
+from torchcb.training.policy_regret import PolicyRegret
 from torchcb.training.recorder import Recorder
 from torchcb.training.reduction_callback import ReductionState
 from torchcb.training.stopping import StopOnSignal
@@ -44,6 +45,7 @@ class Result:
         updates: The number of changes of policy.
         seconds: The time spent, over all attempts.
         out: The run's folder.
+        policy_regret: The regret against the best policy of a finite class; None without one.
     """
 
     rounds: int
@@ -53,12 +55,14 @@ class Result:
     updates: int
     seconds: float
     out: Path
+    policy_regret: float | None = None
 
 
 def default_callbacks() -> list[Callback]:
     """New instances of the callbacks that `train` logs with."""
     return [
         Regret(),
+        PolicyRegret(),
         OracleLoss(),
         ActionDistribution(),
         Speed(),
@@ -94,7 +98,8 @@ def train(
         device: "cpu", "cuda" or "cuda:N". By default, CUDA where there is one.
         resume: Continue from the checkpoint in `out`, if one has been written. The settings must
             be the same, but `rounds` may be larger if the agent needs no horizon.
-        callbacks: Lightning callbacks to run after the default ones.
+        callbacks: Lightning callbacks to run after the default ones. A `PolicyRegret` among them
+            replaces the default one.
         checkpoint_every: Seconds between checkpoints.
         progress: Show a progress bar.
         config: What to write to config.yaml. By default, the run's settings.
@@ -107,6 +112,8 @@ def train(
         raise ValueError("resume: expected out, the folder of the run to continue, got none")
     folder = RunFolder(new_folder(type(env).__name__) if out is None else Path(out).expanduser())
     callbacks = [*default_callbacks(), *callbacks]
+    *replaced, policies = (c for c in callbacks if isinstance(c, PolicyRegret))
+    callbacks = [callback for callback in callbacks if callback not in replaced]
     recorder, stop = Recorder(module, folder, callbacks, target.type, every), StopOnSignal()
     with folder.claimed(resume), stop.deferring():
         if folder.checkpoint.exists():
@@ -120,6 +127,7 @@ def train(
                 finally:
                     agent.to(home)
         summary = recorder.summary()
+        summary["policy_regret"] = policies.regret(summary["rounds"])
         if summary["rounds"] == module.stream.rounds:
             folder.write_result(summary)
     return Result(**summary, out=folder.path)

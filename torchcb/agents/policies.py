@@ -1,0 +1,121 @@
+"""Finite classes of policies."""
+
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from torchcb.agents.exploration import greedy
+from torchcb.core import Context, Float64, Spec, generator
+from torchcb.core.checks import check_count, check_range, check_seed, check_shape
+from torchcb.oracles.base import require_scorable
+from torchcb.oracles.least_squares import MAX_BYTES, TILE
+
+
+class PolicyClass(Float64):
+    """N fixed policies. Subclasses write `forward`.
+
+    Args:
+        count: N.
+    """
+
+    def __init__(self, count: int) -> None:
+        super().__init__()
+        self.count = check_count("count", count)
+
+    def forward(self, context: Context) -> Tensor:
+        """(B, N, K) each policy's probabilities; one-hot for a deterministic policy.
+
+        Masked actions are removed afterwards. A policy that is left with none plays uniformly.
+        """
+        raise NotImplementedError(f"{type(self).__name__} must define forward(context)")
+
+    def mix(self, context: Context, weights: Tensor) -> Tensor:
+        """(B, K) the probabilities of following a policy drawn from (N,) or (B, N) weights."""
+        weights = weights.expand(len(context), -1).unsqueeze(1)
+        return torch.cat([(weights[rows] @ advice)[:, 0] for rows, advice in self._tiles(context)])
+
+    def earnings(self, context: Context, rewards: Tensor) -> Tensor:
+        """(N, T) what each policy expects in all, under each of T tables (B, K, T) of rewards."""
+        parts = []
+        for rows, advice in self._tiles(context):
+            shape = len(advice), self.count, rewards.shape[1]
+            check_shape(f"{type(self).__name__}'s policies", advice, shape)
+            parts.append((advice @ rewards[rows].double()).sum(0))
+        return torch.stack(parts).sum(0)
+
+    def _tiles(self, context: Context) -> Iterator[tuple[slice, Tensor]]:
+        """The policies' checked probabilities, for a few rounds at a time."""
+        name, start = f"{type(self).__name__}'s policies", 0
+        size = max(1, TILE // (64 * self.count))
+        while start < len(context):
+            tile = context[rows := slice(start, start := start + size)]
+            with torch.no_grad():
+                advice = self(tile).double()
+            check_shape(name, advice, (len(tile), self.count, "K"))
+            check_range(name, advice, 0, 1, "probabilities")
+            check_range(name, advice.sum(2), 1 - 1e-4, 1 + 1e-4, "rows that add up to 1")
+            if tile.mask is not None:
+                check_shape(name, advice, (len(tile), self.count, tile.mask.shape[1]))
+                advice = advice * (allowed := tile.mask.unsqueeze(1))
+                advice = advice.where(advice.any(2, keepdim=True), allowed)
+            yield rows, advice / advice.sum(2, keepdim=True)
+            size = max(1, TILE // advice[0].numel())
+
+
+class LinearPolicies(PolicyClass):
+    """Policies that each play the best of their own linear scores, with random normal weights.
+
+    Args:
+        spec: The problem's shape.
+        count: The number of policies.
+        seed: Fixes the weights.
+
+    Attributes:
+        weights: (N, d + 1, K), or (N, d + 1, d') with action features.
+    """
+
+    weights: Tensor
+
+    def __init__(self, spec: Spec, count: int = 256, seed: int = 0) -> None:
+        require_scorable("LinearPolicies", spec)
+        super().__init__(count)
+        self.spec, self.seed = spec, check_seed(seed)
+        shape = torch.Size([self.count, *linear_shape(spec)])
+        if 8 * shape.numel() > MAX_BYTES:
+            raise ValueError(
+                f"count: expected weights of at most {MAX_BYTES // 2**30} GiB, got {tuple(shape)}"
+            )
+        stream = generator(seed, "policies")
+        weights = torch.randn(shape, generator=stream, dtype=torch.float64, device="cpu")
+        self.register_buffer("weights", weights)
+
+    def forward(self, context: Context) -> Tensor:
+        scores = linear_scores(self.weights, context.x, context.action_features)
+        mask = None if context.mask is None else context.mask.unsqueeze(1)
+        return greedy(scores.expand(len(context), -1, -1), mask)
+
+
+def linear_shape(spec: Spec) -> tuple[int, int]:
+    """The shape of one linear policy's weights."""
+    return spec.size + 1, spec.action_features or spec.actions or 0
+
+
+def linear_scores(weights: Tensor, x: Tensor | None, action_features: Tensor | None) -> Tensor:
+    """(B, N, K) scores (x, 1)' W, or (x, 1)' W a, under N matrices W. B is 1 without inputs."""
+    x = weights.new_empty(1, 0) if x is None else x.flatten(1).to(weights.dtype)
+    slopes = torch.einsum("bp,npk->bnk", pad(x, (0, 1), value=1.0), weights)
+    return slopes if action_features is None else slopes @ action_features.to(weights.dtype).mT
+
+
+def as_policy_class(policies: PolicyClass | int, spec: Spec, seed: int) -> PolicyClass:
+    """The class itself, or that many random linear policies."""
+    if isinstance(policies, PolicyClass):
+        return policies
+    if isinstance(policies, torch.nn.Module | dict | list | tuple):
+        raise ValueError(
+            "policies: expected a number of linear policies or, from Python, a "
+            f"torchcb.agents.PolicyClass, got a {type(policies).__name__}"
+        )
+    return LinearPolicies(spec, check_count("policies", policies), seed)
