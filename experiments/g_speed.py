@@ -25,6 +25,8 @@ SHAPES = [  # N, n, K, d
     (65536, 1, 20, 16),
     (2048, 2048, 2, 16),
     (64, 64, 10_000, 16),
+    (1, 64, 10_000, 16),
+    (32, 32, 10, 5),
 ]
 GPU_SHAPES = [(8192, 8192, 20, 16), (8192, 8192, 10, 5), (4096, 4096, 100, 64)]
 
@@ -35,9 +37,7 @@ def baseline(thetas: Tensor, sets: Tensor) -> Tensor:
 
 
 def problem(shape: tuple[int, int, int, int], device: str) -> tuple[Tensor, Tensor]:
-    count, size, actions, features = shape
-    thetas = torch.randn(count, features, device=device)
-    return thetas, torch.randn(size, actions, features, device=device)
+    return torch.randn(shape[0], shape[3], device=device), torch.randn(shape[1:], device=device)
 
 
 def seconds(function: Callable[..., Tensor], *inputs: Tensor) -> float:

@@ -326,3 +326,8 @@ def test_tensors_are_made_on_the_inputs_device(dtype):
     with torch.device("meta"):
         results = run()
     assert_close(results, run())
+
+
+def test_a_hundred_thousand_tied_actions(device):
+    thetas, sets, mask, _ = problem((2, 2, 100_000, 5), device, torch.float32)
+    assert_close(best_actions(0 * thetas, sets, mask), naive_index(0 * thetas, sets, mask))

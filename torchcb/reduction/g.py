@@ -4,13 +4,8 @@ All functions here break ties in one way: the lowest allowed index wins. Whateve
 the choice is that of float64 arithmetic, and scores that differ only by its rounding are tied.
 """
 
-import functools
-import importlib.util
 import math
-import os
-import shutil
 from collections.abc import Iterator
-from types import ModuleType
 from typing import Any, NoReturn
 
 import numpy as np
@@ -66,7 +61,7 @@ def expected_best_action(
     weights, total = _checked_weights(weights, sets)
     if total == 0:
         raise ValueError("weights: expected a positive sum, got all zeros")
-    return _mean_best(thetas, sets, mask, weights, total).to(sets.dtype)
+    return _mean_best(thetas, sets, mask, weights, total, sets.dtype)
 
 
 class RunningBestAction(Float64):
@@ -94,7 +89,8 @@ class RunningBestAction(Float64):
         thetas, sets, mask = _checked(self.thetas, sets, mask)
         weights, total = _checked_weights(weights, sets)
         if total > 0:
-            self.sums.add_(_mean_best(thetas, sets, mask, weights, total), alpha=total)
+            mean = _mean_best(thetas, sets, mask, weights, total, torch.float64)
+            self.sums.add_(mean, alpha=total)
             self.total_weight += total
 
     def mean(self) -> Tensor:
@@ -105,14 +101,18 @@ class RunningBestAction(Float64):
 
 
 def _mean_best(
-    thetas: Tensor, sets: Tensor, mask: Tensor | None, weights: Tensor | None, total: float
+    thetas: Tensor,
+    sets: Tensor,
+    mask: Tensor | None,
+    weights: Tensor | None,
+    total: float,
+    dtype: torch.dtype,
 ) -> Tensor:
-    """g in float64, where `total` is the sum of the weights."""
+    """g, where `total` is the sum of the weights."""
     sums = thetas.new_zeros(thetas.shape, dtype=torch.float64)
-    add_chosen = kernels.add_chosen if (kernels := _kernels(thetas, sets)) else _add_chosen
     for rows, columns, block, index in _searched_blocks(thetas, sets, mask):
-        add_chosen(sums[columns], block, index, None if weights is None else weights[rows] / total)
-    return sums.div_(total) if weights is None else sums
+        _add_chosen(sums[columns], block, index, None if weights is None else weights[rows] / total)
+    return torch.div(sums, total if weights is None else 1, out=torch.empty_like(sums, dtype=dtype))
 
 
 def _searched_blocks(
@@ -124,13 +124,13 @@ def _searched_blocks(
     widest = max(512, tile // max(size, 64))
     width = max(1, min(thetas.shape[0], widest, 4 * tile // max(actions, features)))
     height = max(1, min(tile // width, 4 * tile // (actions * features)))
-    search = (_kernels(thetas, sets) or ties).search
     try:
         for i, (block, allowed) in enumerate(tiles(height, sets, mask)):
             for j, (some_thetas,) in enumerate(tiles(width, thetas)):
                 rows = slice(i * height, (i + 1) * height)
                 columns = slice(j * width, (j + 1) * width)
-                yield rows, columns, block, search(some_thetas, block, allowed)
+                index = ties.search(some_thetas, block, allowed)
+                yield rows, columns, block, index
     except NotFiniteError:
         _refuse_not_finite(thetas, sets, mask)
 
@@ -146,28 +146,10 @@ def _add_chosen(sums: Tensor, sets: Tensor, index: Tensor, weights: Tensor | Non
             bags = rows.T.contiguous()
             shares = None if shares is None else shares.float().expand_as(bags).contiguous()
             sums += embedding_bag(bags, table, mode="sum", per_sample_weights=shares)
-    else:
-        for rows, shares in tiles(tile_size(sets) // sums.numel(), index, weights):
-            chosen = table.index_select(0, rows.view(-1)).view(-1, *sums.shape)
-            sums += (chosen if shares is None else chosen * shares[:, None, None]).sum(0)
-
-
-def _kernels(thetas: Tensor, sets: Tensor) -> ModuleType | None:
-    """The Triton kernels, if they serve this input. A program of theirs takes actions in turn."""
-    size, actions, features = sets.shape
-    if not sets.is_cuda or features > 128 or actions > 4096:
-        return None
-    programs = math.ceil(size / 64) * math.ceil(thetas.shape[0] / 64)
-    return _load_kernels(sets.device) if actions <= max(128, 8 * programs) else None
-
-
-@functools.cache
-def _load_kernels(device: torch.device) -> ModuleType | None:
-    is_hopper = torch.version.cuda and torch.cuda.get_device_capability(device)[0] == 9
-    has_compiler = any(map(shutil.which, (os.environ.get("CC", "gcc"), "clang")))
-    if is_hopper and has_compiler and importlib.util.find_spec("triton"):
-        return importlib.import_module("torchcb.reduction.kernels")
-    return None
+        return
+    for rows, shares in tiles(tile_size(sets) // sums.numel(), index, weights):
+        chosen = table.index_select(0, rows.view(-1)).view(-1, *sums.shape)
+        sums += (chosen if shares is None else chosen * shares[:, None, None]).sum(0)
 
 
 def _checked(thetas: Any, action_sets: Any, mask: Any) -> tuple[Tensor, Tensor, Tensor | None]:

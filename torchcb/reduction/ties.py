@@ -74,10 +74,11 @@ def search(thetas: Tensor, sets: Tensor, mask: Tensor | None) -> Tensor:
     if not 1 < actions <= _MAX_ACTIONS or _float32_is_degraded(sets):
         return _first_best_in_tiles(thetas, sets, mask)
     codes = _screen(thetas.float(), sets.float(), mask)
-    lowest, highest = map(float, codes.aminmax())
+    codes = codes.view(torch.int32).copy_(codes)  # converted in place
+    lowest, highest = map(int, codes.aminmax())
     if lowest < actions:  # a NaN or an overflow left some set with no leader
         return _first_best_in_tiles(thetas, sets, mask)
-    index = codes.view(torch.int32).copy_(codes).sub_(actions)  # in place
+    index = codes.sub_(actions)
     if highest >= 2 * actions:
         rows = (index.amax(1) >= actions).nonzero()[:, 0]
         columns = (index[rows].amax(0) >= actions).nonzero()[:, 0]
@@ -128,8 +129,8 @@ def _scores(thetas: Tensor, sets: Tensor) -> Tensor:
     count = thetas.shape[0]
     if count < 32 and size * count < actions:
         return (thetas @ sets.mT).permute(2, 0, 1)
-    if count <= features:  # transpose whichever is smaller, the scores or the sets
-        return linear(sets, thetas).transpose(0, 1).contiguous()
+    if count <= features:  # the scores are smaller than the sets, so transpose them instead
+        return torch.bmm(thetas.expand(actions, -1, -1), sets.permute(1, 2, 0)).mT.contiguous()
     by_action = sets.transpose(0, 1).reshape(-1, features)
     if _ONEDNN_LINEAR and sets.is_cpu and size * actions * count * features >= 2**20:
         scores = _ONEDNN_LINEAR(by_action, thetas, None, "none", [], "")  # twice MKL's rate on AMD
