@@ -1,6 +1,7 @@
 """Decide what each column of a table holds: numbers, or categories."""
 
 import re
+import unicodedata
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -97,6 +98,16 @@ def parse(name: str, cells: np.ndarray, categorical: bool = False) -> Column:
     return column
 
 
+def refuse_respellings(column: Column) -> None:
+    """Refuse a "Yes" or a "yes." among "yes", where each text is to be an action of its own."""
+    spellings: dict[str, str] = {}
+    for index, text in enumerate(column.categories or ()):
+        loose = unicodedata.normalize("NFKC", text).casefold().rstrip(".")
+        if len(loose) > 1 and (first := spellings.setdefault(loose, text)) != text:
+            advice = "; if they do differ, list the column as categorical"
+            column.refuse(column.values == index, f"the one spelling {first!r}", advice)
+
+
 def _categories(name: str, cells: np.ndarray) -> Column:
     index: dict[str, int] = {}
     codes = [index.setdefault(_text(cell), len(index)) for cell in cells.tolist()]
@@ -105,7 +116,7 @@ def _categories(name: str, cells: np.ndarray) -> Column:
 
 def _text(cell: Any) -> str:
     if isinstance(cell, str):
-        return cell.strip()
+        return unicodedata.normalize("NFC", cell.strip())
     text = str(cell)
     return "" if text in ("None", "nan", "<NA>", "NaT") else text.removesuffix(".0")
 

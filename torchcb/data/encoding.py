@@ -52,8 +52,8 @@ class Features:
 
     @classmethod
     def from_columns(cls, columns: Sequence[Column], standardize: bool = True) -> "Features":
-        """Encode parsed columns. One that only numbers the rows is left out."""
-        columns = [column for column in columns if not _numbers_the_rows(column)]
+        """Encode parsed columns. One that is empty, or only numbers the rows, is left out."""
+        columns = [c for c in columns if not (c.missing().all() or _numbers_the_rows(c))]
         if not columns:
             raise ValueError("features: expected at least one column, got none")
         for column in columns:
@@ -86,7 +86,9 @@ class Features:
 def _numbers_the_rows(column: Column) -> bool:
     """An index or an id, which gives the label away in a table sorted by label."""
     name = re.sub("(?<=[a-z])(?=[A-Z])", " ", column.name).strip().casefold()
-    return bool(ID_NAME.fullmatch(name)) and len(np.unique(column.values)) == len(column.values)
+    if not ID_NAME.fullmatch(name) or (column.values != column.values.round()).any():
+        return False
+    return len(np.unique(column.values)) == len(column.values)
 
 
 def _refuse_infinity(column: Column) -> None:

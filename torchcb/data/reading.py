@@ -22,7 +22,7 @@ CAUSES = {
     "not utf-8": "it is not UTF-8 text; save it as CSV in UTF-8, or as Parquet",
     "Sniffed: false": "it is empty",
     "parsing dialect": "its lines do not fit one header; look for a title or blank lines "
-    "above the header, an unclosed quote, or mixed line endings",
+    "above the header, a line of spaces, an unclosed quote, or mixed line endings",
 }
 
 

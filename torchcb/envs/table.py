@@ -11,7 +11,7 @@ from torchcb.core import Context, Spec, generator
 from torchcb.core.checks import check_count, check_finite, check_seed
 from torchcb.core.files import digest
 from torchcb.data import Column, Features, as_columns, find, parse, read_file, read_openml
-from torchcb.data.columns import as_array, without_blank_rows
+from torchcb.data.columns import as_array, refuse_respellings, without_blank_rows
 from torchcb.envs.base import Environment, Rounds
 
 MAX_ACTIONS = 10_000
@@ -136,6 +136,8 @@ class Table(Environment):
         if label is not None:
             hidden.append(label := find(label, columns, "label"))
             labels = parse(label, columns[label], label in categorical)
+            if label not in categorical:
+                refuse_respellings(labels)
         features = {name: cells for name, cells in columns.items() if name not in hidden + paying}
         payoffs = {name: columns[name] for name in paying} or None
         return cls(features, labels, payoffs, [n for n in categorical if n in features], **options)
