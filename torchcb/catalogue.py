@@ -5,6 +5,7 @@ from importlib import import_module
 from typing import Any
 
 PACKAGES = ("torchcb.agents", "torchcb.oracles", "torchcb.reduction", "torchcb.envs")
+BASES = ("RegressionAgent", "Simulation")
 
 
 def built_in(name: str) -> Callable[..., Any] | None:
@@ -16,7 +17,9 @@ def built_in(name: str) -> Callable[..., Any] | None:
 
 
 def names(kind: type) -> list[str]:
-    """The public subclasses of `kind`."""
+    """The public subclasses of `kind`, apart from the bases that others are built on."""
     public = {name: getattr(p, name) for p in map(import_module, PACKAGES) for name in p.__all__}
     classes = {value for value in public.values() if isinstance(value, type)} - {kind}
-    return sorted(cls.__name__ for cls in classes if issubclass(cls, kind))
+    return sorted(
+        cls.__name__ for cls in classes if issubclass(cls, kind) and cls.__name__ not in BASES
+    )

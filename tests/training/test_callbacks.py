@@ -35,8 +35,8 @@ def test_the_event_files_match_an_independent_count(tmp_path, events, device):
     error = (p * (y - means) ** 2).sum(1)
     summed = {
         "regret/cumulative": regret,
-        "bound/expected_regret": means.max(1) - (p * means).sum(1),
-        "bound/lemma_2": 2 * 2 / 40 + 40 / 4 * error,
+        "theory/expected_regret": means.max(1) - (p * means).sum(1),
+        "theory/lemma_2_bound": 2 * 2 / 40 + 40 / 4 * error,
     }
     averaged = {"reward/average": reward, "oracle/loss_average": loss}
     recent = {
@@ -92,7 +92,10 @@ class Catalogue(Environment):
 def test_lemma_2_bounds_the_expected_regret_on_every_prefix(env, oracle, options, tmp_path, events):
     train(SquareCB(oracle(env.spec), **options), env, 150, tmp_path, batch_size=1, device="cpu")
     points = events(tmp_path)
-    bound, regret = np.array(points["bound/lemma_2"]), np.array(points["bound/expected_regret"])
+    bound, regret = (
+        np.array(points["theory/lemma_2_bound"]),
+        np.array(points["theory/expected_regret"]),
+    )
     assert bound[:, 0].tolist() == list(range(1, 151))
     assert np.isfinite(bound).all()
     assert (bound >= regret).all()
@@ -112,7 +115,7 @@ def test_callbacks_skip_what_an_agent_lacks(tmp_path, events):
     assert (result.regret, result.oracle_loss, result.updates) == (1797 - 178, None, 0)
     points = events(tmp_path)
     assert {value for _, value in points["exploration/entropy"]} == {0}
-    assert not [tag for tag in points if tag.startswith(("oracle", "bound", "exploration/gamma"))]
+    assert not [tag for tag in points if tag.startswith(("oracle", "theory", "exploration/gamma"))]
 
 
 class Broken(Monitor):

@@ -1,14 +1,24 @@
 """Agents, oracles and environments as command-line options: named by class, built by signature."""
 
 import pkgutil
+from argparse import SUPPRESS, Action
 from functools import partial
 
-from jsonargparse import ArgumentParser, Namespace
+from jsonargparse import ArgumentParser, DefaultHelpFormatter, Namespace
 
 from torchcb import catalogue
 
 #: The command passes these itself, to each class that takes them.
 SUPPLIED = {"spec", "seed", "oracle"}
+
+
+class PlainHelp(DefaultHelpFormatter):
+    """Each option's help and its default, without the types and subclasses that would bury it."""
+
+    def _expand_help(self, action: Action) -> str:
+        shown = type(action.default) in (int, float, str) and action.nargs != 0
+        default = f" (default: {action.default})" if shown and action.default != SUPPRESS else ""
+        return f"{action.help or ''}{default}"
 
 
 def add_component(parser: ArgumentParser, name: str, kind: type, default: type | None) -> None:
@@ -19,9 +29,11 @@ def add_component(parser: ArgumentParser, name: str, kind: type, default: type |
         name,
         skip=SUPPLIED,
         instantiate=False,
+        as_group=False,
         default=default and {"class_path": f"{default.__module__}.{default.__name__}"},
         metavar="NAME",
-        help=f"{choices}, or your own as my_module.MyClass",
+        help=f"{choices}, or your own as my_module.MyClass"
+        + (f" (default: {default.__name__})" if default else ""),
     )
 
 

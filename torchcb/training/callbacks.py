@@ -33,7 +33,7 @@ class OracleLoss(Monitor):
 
     The tags are oracle/loss_average and oracle/loss_recent. Where the true means are known, it
     adds oracle/error_recent, the mean of E_p (prediction - mean)^2, and for SquareCB
-    bound/expected_regret with the bound/lemma_2 that holds above it.
+    theory/expected_regret with the theory/lemma_2_bound that holds above it.
     """
 
     def measure(self, step: Step, module: BanditModule) -> Values:
@@ -66,8 +66,8 @@ class OracleLoss(Monitor):
         if "error" in recent:
             values["oracle/error_recent"] = recent["error"]
         if "bound" in recent:
-            values["bound/lemma_2"] = total["bound"]
-            values["bound/expected_regret"] = total["regret"]
+            values["theory/lemma_2_bound"] = total["bound"]
+            values["theory/expected_regret"] = total["regret"]
         return values
 
 
