@@ -1,5 +1,6 @@
 """Save an agent to a file, and load it anywhere."""
 
+from dataclasses import asdict
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -8,6 +9,7 @@ import torch
 from torch import nn
 
 from torchcb.core.files import replacing
+from torchcb.data import Schema
 from torchcb.recipes import build, describe
 
 FORMAT = 1
@@ -48,11 +50,15 @@ def load(path: str | PathLike[str], module: nn.Module | None = None, **own: Any)
     if unused := ["module"] * len(spare) + list(own):
         raise ValueError(f"{unused[0]}: {path} has no place for one of your own")
     agent.load_state_dict(saved["state"])
+    if "schema" in saved:
+        agent.schema = Schema(**saved["schema"])
     return agent
 
 
 def write(path: Path, agent: nn.Module, **more: Any) -> None:
     contents = {"format": FORMAT, "recipe": describe(agent), "state": agent.state_dict(), **more}
+    if isinstance(schema := getattr(agent, "schema", None), Schema):
+        contents["schema"] = asdict(schema)
     with replacing(path) as file:
         torch.save(contents, file)
 

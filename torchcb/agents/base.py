@@ -24,6 +24,7 @@ class Agent(Stateful):
         rounds: The number of decisions made.
         learned: The number of rewards given to `learn`.
         updates: The number of changes of policy.
+        schema: The `torchcb.data.Schema` of the table or log that it learned from, if any.
     """
 
     #: Whether it may draw from torch's global generator, and so runs in a seeded fork of it.
@@ -44,6 +45,7 @@ class Agent(Stateful):
         if spec is not None and not isinstance(spec, Spec):
             raise ValueError(f"spec: expected a torchcb.Spec, got {spec!r:.60}")
         self.spec = spec
+        self.schema: Any = None
         self.floor = check_number("floor", floor, high=1)
         self.register_number("seed", check_seed(seed))
         for counter in ("rounds", "learned", "updates"):

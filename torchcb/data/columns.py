@@ -98,13 +98,13 @@ def parse(name: str, cells: np.ndarray, categorical: bool = False) -> Column:
     return column
 
 
-def refuse_respellings(column: Column) -> None:
+def refuse_respellings(column: Column, remedy: str = "list the column as categorical") -> None:
     """Refuse a "Yes" or a "yes." among "yes", where each text is to be an action of its own."""
     spellings: dict[str, str] = {}
     for index, text in enumerate(column.categories or ()):
         loose = unicodedata.normalize("NFKC", text).casefold().rstrip(".")
         if len(loose) > 1 and (first := spellings.setdefault(loose, text)) != text:
-            advice = "; if they do differ, list the column as categorical"
+            advice = f"; if they do differ, {remedy}"
             column.refuse(column.values == index, f"the one spelling {first!r}", advice)
 
 

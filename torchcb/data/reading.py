@@ -3,6 +3,8 @@
 import glob
 import re
 from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -18,6 +20,12 @@ CSV: dict[str, Any] = {
     "sample_size": -1,
     "hive_partitioning": False,
 }
+JSON: dict[str, Any] = {
+    "format": "newline_delimited",
+    "records": "true",
+    "sample_size": -1,
+    "hive_partitioning": False,
+}
 CAUSES = {
     "not utf-8": "it is not UTF-8 text; save it as CSV in UTF-8, or as Parquet",
     "Sniffed: false": "it is empty",
@@ -26,34 +34,60 @@ CAUSES = {
 }
 
 
-def read_file(path: str | PathLike[str]) -> dict[str, np.ndarray]:
-    """The columns of a Parquet file, or of delimited text with a header row, gzipped or not."""
+def read_file(
+    path: str | PathLike[str], choose: Callable[[list[str]], list[str]] | None = None
+) -> dict[str, np.ndarray]:
+    """The columns of Parquet, JSON Lines, or delimited text with a header. Text may be gzipped.
+
+    `choose` picks from the columns' names. The others never reach memory.
+    """
+    path = Path(path).expanduser()
+    with _opened(path, auto_type_candidates=["BIGINT", "DOUBLE", "VARCHAR"]) as table:
+        if choose is not None:
+            quoted = (name.replace('"', '""') for name in choose(table.columns))
+            table = table.project(", ".join(f'"{name}"' for name in quoted))
+        columns: dict[str, Any] = table.fetchnumpy()
+    if not len(next(iter(columns.values()))):
+        raise ValueError(f"{path}: it has a header, but no rows")
+    return columns
+
+
+def read_names(path: str | PathLike[str]) -> list[str]:
+    """The names of the columns that `read_file` would give."""
+    with _opened(Path(path).expanduser(), all_varchar=True) as table:
+        return table.columns
+
+
+@contextmanager
+def _opened(path: Path, **typing: Any) -> Iterator[Any]:
+    """The file as a DuckDB relation, whose errors become ValueErrors."""
     import duckdb
 
-    path = Path(path).expanduser()
     if not path.is_file():
         raise FileNotFoundError(f"{path}: no such file")
-    literal = glob.escape(str(path.absolute()))
+    if not path.stat().st_size:
+        raise ValueError(f"{path}: it is empty")
+    literal, name = glob.escape(str(path.absolute())), path.name.lower().removesuffix(".gz")
     try:
         with duckdb.connect(config={"autoinstall_known_extensions": False}) as database:
             database.execute("SET enable_progress_bar = false")
-            if path.suffix.lower() in (".parquet", ".pq"):
-                return database.read_parquet(literal, hive_partitioning=False).fetchnumpy()
-            types = ["BIGINT", "DOUBLE", "VARCHAR"]
-            table = database.read_csv(literal, header=True, auto_type_candidates=types, **CSV)
-            columns: dict[str, Any] = table.fetchnumpy()
-            if any(f"{name}_1" in columns for name in columns):  # DuckDB's name for a repeat
-                raw = database.read_csv(literal, header=False, all_varchar=True, **CSV)
-                _refuse_repeated_names(path, raw.limit(1).fetchall()[0])
+            if name.endswith((".parquet", ".pq")):
+                yield database.read_parquet(literal, hive_partitioning=False)
+            elif name.endswith((".jsonl", ".ndjson", ".json")):
+                yield database.read_json(literal, **JSON)
+            else:
+                table = database.read_csv(literal, header=True, **typing, **CSV)
+                names = table.columns
+                if any(f"{name}_1" in names for name in names):  # DuckDB's name for a repeat
+                    raw = database.read_csv(literal, header=False, all_varchar=True, **CSV)
+                    _refuse_repeated_names(path, raw.limit(1).fetchall()[0])
+                if len(names) == 1 and len(lines := table.limit(2**20).fetchnumpy()[names[0]]):
+                    _refuse_ragged_rows(path, (names[0], np.asanyarray(lines)))
+                yield table
     except duckdb.Error as error:
         known = (cause for sign, cause in CAUSES.items() if sign in str(error))
         cause = next(known, "; ".join(str(error).splitlines()[:3]))
         raise ValueError(f"{path}: {cause}") from error
-    if not len(next(iter(columns.values()))):
-        raise ValueError(f"{path}: it has a header, but no rows")
-    if len(columns) == 1:
-        _refuse_ragged_rows(path, *columns.items())
-    return columns
 
 
 def read_openml(data_id: int) -> tuple[dict[str, np.ndarray], list[str], list[str]]:

@@ -11,6 +11,7 @@ from torchcb.core import Context, Spec, Stateful, generator, pick, seeded
 from torchcb.core.checks import check_finite, check_rows, check_seed, check_shape
 from torchcb.core.inputs import check_action
 from torchcb.core.records import move, take
+from torchcb.data import Schema
 
 
 @dataclass(eq=False)
@@ -59,11 +60,13 @@ class Environment(Stateful):
         spec: The problem's shape.
         length: The number of rounds there are, or None if they never end.
         checksum: Identifies its data, if it has any, so that a run never resumes on other data.
+        schema: How its raw rows are encoded, if it has any. An agent that trains on it keeps that.
     """
 
     spec: Spec
     length: int | None = None
     checksum: str | None = None
+    schema: Schema | None = None
 
     def draw(self, start: int, stop: int) -> Rounds:
         """Rounds `start` to `stop - 1`, the same in whatever batches they are drawn."""

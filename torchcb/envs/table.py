@@ -1,6 +1,7 @@
 """A table of data, played as a bandit."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from os import PathLike
 from typing import Any, Self
 
@@ -12,6 +13,7 @@ from torchcb.core.checks import check_count, check_finite, check_seed
 from torchcb.core.files import digest
 from torchcb.data import Column, Features, as_columns, find, parse, read_file, read_openml
 from torchcb.data.columns import as_array, refuse_respellings, without_blank_rows
+from torchcb.data.encoding import parse_features
 from torchcb.envs.base import Environment, Rounds
 
 MAX_ACTIONS = 10_000
@@ -66,6 +68,8 @@ class Table(Environment):
             len(self.action_names),
             reward_range=bounds if bounds[0] < bounds[1] else None,
         )
+        if isinstance(self._x, Features):
+            self.schema = replace(self._x.schema, actions=self.action_names)
         self.length = len(self._x) * passes
         stored = (self._x.numbers, self._x.hot) if isinstance(self._x, Features) else (self._x,)
         self.checksum = digest(*stored, self._answers)
@@ -80,7 +84,7 @@ class Table(Environment):
         drop: Sequence[str] = (),
         **options: Any,
     ) -> Self:
-        """Play a CSV, TSV or Parquet file.
+        """Play a CSV, TSV, Parquet or JSON Lines file.
 
         Args:
             path: The file. Text may be gzipped, and needs a header row.
@@ -182,9 +186,7 @@ def _encode(features: Any, categorical: Sequence[str], standardize: bool) -> Fea
     columns = as_columns(features)
     if len(lengths := {len(cells) for cells in columns.values()}) > 1:
         raise ValueError(f"features: expected columns of one length, got {sorted(lengths)}")
-    chosen = {find(name, columns, "categorical") for name in categorical}
-    parsed = [parse(name, cells, name in chosen) for name, cells in columns.items()]
-    return Features.from_columns(parsed, standardize)
+    return Features.from_columns(parse_features(columns, categorical), standardize)
 
 
 def _shape(array: np.ndarray) -> int | tuple[int, ...]:

@@ -1,0 +1,49 @@
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+
+from torchcb.envs import Table
+
+ROWS = {
+    "n": [1, 3, 5, 7],
+    "gap": [2, None, 4, 6],
+    "city": ["a", "b", "a", "True"],
+    "zip": [1, 2, 2, 1],
+}
+TABLE = Table(ROWS, ["x", "y", "y", "x"], categorical=["zip"])
+SCHEMA = TABLE.schema
+
+
+@pytest.mark.parametrize("form", [dict, pd.DataFrame, lambda r: pd.DataFrame(r).to_dict("records")])
+def test_raw_rows_are_encoded_as_the_table_played_them(form):
+    reordered = {"other": [0] * 4} | dict(reversed(ROWS.items()))
+    assert sorted(SCHEMA.encode(form(reordered)).tolist()) == sorted(
+        TABLE.draw(0, 4).context.x.tolist()
+    )
+
+
+def test_an_unseen_category_is_all_zeros_and_a_new_gap_is_the_mean():
+    x = SCHEMA.encode({"n": None, "gap": "4", "city": "new", "zip": 2.0})
+    assert x.tolist() == [[0, 0, 0, 0, 0, 0, 0, 1]]
+    assert SCHEMA.encode({"n": 4, "gap": 4, "city": "true", "zip": 9}).nonzero().tolist() == [
+        [0, 5]
+    ]
+
+
+def test_actions_have_names():
+    assert SCHEMA.names(torch.tensor([1, 0])) == ["y", "x"]
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"n": ["many"] * 4}, "'n': expected a number, got 'many' in row 1"),
+        ({"n": [1, np.inf, 1, 1]}, "got inf in row 2"),
+        ({"n": [1]}, "one length"),
+        ({"n": None}, "no one column named 'n'"),
+    ],
+)
+def test_bad_rows_are_refused(change, message):
+    with pytest.raises(ValueError, match=message):
+        SCHEMA.encode({name: cells for name, cells in (ROWS | change).items() if cells})
