@@ -7,7 +7,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from torchcb import agents, envs, oracles, reduction, testing, training
+    from torchcb import agents, envs, logs, oracles, reduction, testing, training
     from torchcb.agents import (
         EXP4,
         FALCON,
@@ -28,12 +28,13 @@ if TYPE_CHECKING:
         Uniform,
     )
     from torchcb.core import Context, Decision, Spec
+    from torchcb.logs import Ledger, Log, evaluate, warm_start
     from torchcb.oracles import Oracle
     from torchcb.reduction import BatchedReduction, KnownReduction, ProductReduction, Reduction
     from torchcb.saving import load, save
     from torchcb.training import report, sweep, train
 
-_PACKAGES = ("agents", "envs", "oracles", "reduction", "testing", "training")
+_PACKAGES = ("agents", "envs", "logs", "oracles", "reduction", "testing", "training")
 _HOMES = {
     "Agent": "agents",
     "BatchedReduction": "reduction",
@@ -47,8 +48,10 @@ _HOMES = {
     "FastCB": "agents",
     "Greedy": "agents",
     "KnownReduction": "reduction",
+    "Ledger": "logs",
     "LinTS": "agents",
     "LinUCB": "agents",
+    "Log": "logs",
     "Oracle": "oracles",
     "PolicyEpsilonGreedy": "agents",
     "PolicyExploreFirst": "agents",
@@ -60,11 +63,13 @@ _HOMES = {
     "Thompson": "agents",
     "UCB": "agents",
     "Uniform": "agents",
+    "evaluate": "logs",
     "load": "saving",
     "report": "training",
     "save": "saving",
     "sweep": "training",
     "train": "training",
+    "warm_start": "logs",
 }
 __all__ = [
     "EXP4",
@@ -80,8 +85,10 @@ __all__ = [
     "FastCB",
     "Greedy",
     "KnownReduction",
+    "Ledger",
     "LinTS",
     "LinUCB",
+    "Log",
     "Oracle",
     "PolicyEpsilonGreedy",
     "PolicyExploreFirst",
@@ -94,7 +101,9 @@ __all__ = [
     "Uniform",
     "agents",
     "envs",
+    "evaluate",
     "load",
+    "logs",
     "oracles",
     "reduction",
     "report",
@@ -103,6 +112,7 @@ __all__ = [
     "testing",
     "train",
     "training",
+    "warm_start",
 ]
 
 

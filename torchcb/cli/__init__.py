@@ -13,6 +13,7 @@ COMMANDS = {
     "train": "play an agent against a table or a simulation, with a live dashboard",
     "sweep": "play a grid of problems, agents, options and seeds, here or on a Ray cluster",
     "report": "draw a sweep's regret curves, and write its tables",
+    "evaluate": "estimate what a policy would have earned, from a log of decisions",
 }
 
 

@@ -1,0 +1,60 @@
+import json
+
+import numpy as np
+import pandas as pd
+import pytest
+
+import torchcb
+from torchcb.cli import main
+
+
+@pytest.fixture
+def frame():
+    rng = np.random.default_rng(0)
+    city, action = rng.choice(["Oslo", "Lima"], 600), rng.choice(["tea", "cola"], 600)
+    right = city == "Oslo"
+    table = {"timestamp": "late", "city": city, "action": action, "propensity": 0.5}
+    table |= {"reward": ((action == "tea") == right) * 1, "target_tea": right * 1}
+    return pd.DataFrame(table | {"target_cola": 1 - right, "model_tea": 0.25, "model_cola": 0.25})
+
+
+def run(capsys, frame, tmp_path, *options):
+    frame.to_csv(path := tmp_path / "log.csv", index=False)
+    status = main(["evaluate", str(path), *options])
+    return status, *capsys.readouterr()
+
+
+def test_json_is_keyed_by_estimator(capsys, frame, tmp_path):
+    options = "--target", "target_*", "--model", "model_*", "--json"
+    status, out, err = run(capsys, frame, tmp_path, *options)
+    found = json.loads(out)
+    assert status == 0
+    assert all(list(estimate) == ["value", "low", "high"] for estimate in found.values())
+    assert found["ips"]["value"] == pytest.approx(2 * frame.reward.mean())
+    assert found["dm"] == {"value": 0.25, "low": None, "high": None}
+    assert "is better" in err
+    assert json.loads(run(capsys, frame, tmp_path, "--json")[1]) == found
+    more = json.loads(run(capsys, frame, tmp_path, "--json", "--diagnostics")[1])
+    assert more["diagnostics"]["largest_weight"] == 2
+
+
+def test_without_a_model_one_is_fitted_unless_declined(capsys, frame, tmp_path):
+    frame = frame.drop(columns=["model_tea", "model_cola"])
+    assert json.loads(run(capsys, frame, tmp_path, "--json")[1])["dm"]["value"] > 0.9
+    assert "dm" not in json.loads(run(capsys, frame, tmp_path, "--json", "--model", "none")[1])
+
+
+def test_a_saved_agent_and_uniform_play_can_be_targets(capsys, frame, tmp_path):
+    log = torchcb.Log.from_table(frame[:200], features=["city"], drop=["timestamp"])
+    torchcb.warm_start(agent := torchcb.SquareCB(torchcb.oracles.Ridge(log.spec)), log)
+    torchcb.save(agent, path := tmp_path / "agent.pt")
+    assert "is better" in run(capsys, frame[200:], tmp_path, "--agent", str(path))[1]
+    assert "cannot rank" in run(capsys, frame, tmp_path, "--target", "uniform")[1]
+
+
+def test_a_missing_propensity_column_is_refused(capsys, frame, tmp_path):
+    frame = frame.rename(columns={"propensity": "p"})
+    status, _, err = run(capsys, frame, tmp_path)
+    assert status == 1
+    assert "'propensity' among timestamp, city, action, p, reward" in err
+    assert run(capsys, frame, tmp_path, "--propensity", "p")[0] == 0

@@ -1,0 +1,179 @@
+import copy
+from collections import Counter
+
+import pytest
+import torch
+
+import torchcb
+from torchcb import Log, SquareCB, evaluate
+from torchcb.core import generator, pick, sample
+from torchcb.envs import Clicks
+from torchcb.logs import log as log_module
+from torchcb.oracles import Ridge
+
+ENV = Clicks(3, 4, rate=0.5)
+UNBIASED = ("ips", "snips", "dr", "sndr", "cressie_read")
+
+
+def leaning(means, sharpness):
+    return (sharpness * means / means.std(1, keepdim=True)).softmax(1, dtype=torch.float64)
+
+
+def simulate(rows=2000, logger=0.0, seed=0, env=ENV, **options):
+    """A log and the true means. The logger is a sharpness, or fixed probabilities."""
+    rounds = env.draw(seed * rows, (seed + 1) * rows)
+    if isinstance(logger, list):
+        probs = torch.tensor(logger).expand(rows, -1)
+    else:
+        probs = leaning(rounds.means, logger)
+    action = sample(probs, generator(seed, "logger"))
+    reward = pick(rounds.rewards, action)
+    log = Log(rounds.context.x, action, reward, pick(probs, action), actions=4, **options)
+    return log, rounds.means
+
+
+def test_it_finds_the_value_and_ranks_the_policies():
+    log, means = simulate(5000)
+    for sharpness, verdict in ((2, "better"), (-2, "worse")):
+        target = leaning(means, sharpness)
+        found, truth = evaluate(log, target), (target * means).sum(1).mean().item()
+        assert (found.verdict, found.warnings) == (verdict, [])
+        assert f"The target is {verdict}" in str(found)
+        assert found.lift.value == pytest.approx(found[found.lift_by].value - found.logged)
+        for name, estimate in found.estimates.items():
+            assert estimate.value == pytest.approx(truth, abs=0.04)
+            assert (estimate.low is not None) == (name in UNBIASED)
+
+
+@pytest.mark.parametrize(
+    ("rate", "logger"), [(0.5, 0.0), (0.01, 0.0), (0.5, -1.5)], ids=["mild", "rare", "heavy"]
+)
+def test_intervals_cover_the_truth(rate, logger):
+    env, covered = Clicks(3, 4, rate=rate), Counter()
+    many = env.draw(10**6, 10**6 + 10**5).means
+    truth = (leaning(many, 2) * many).sum(1).mean().item()
+    for seed in range(200):
+        log, means = simulate(1000, logger, seed, env)
+        found = evaluate(log, leaning(means, 2), means.flip(1), reward_range=(0, 1))
+        covered.update(n for n in UNBIASED if found[n].low <= truth <= found[n].high)
+    assert min(covered[name] for name in UNBIASED) >= 0.93 * 200
+
+
+def test_the_logger_cannot_be_ranked_against_itself():
+    found = evaluate(simulate()[0], "uniform")
+    assert found.effective_sample_size == pytest.approx(2000)
+    assert found["ips"].value == pytest.approx(found.logged)
+    assert "cannot rank" in found.conclusion
+
+
+def test_the_rewards_unit_does_not_matter():
+    log, means = simulate()
+    scaled = Log(log.context.x, log.action, 1000 * log.reward - 500, log.propensity)
+    first, second = (evaluate(each, leaning(means, 2)) for each in (log, scaled))
+    for name in ("snips", "dr", "sndr"):
+        expected = [1000 * end - 500 for end in vars(first[name]).values()]
+        assert list(vars(second[name]).values()) == pytest.approx(expected)
+
+
+def test_it_says_when_there_is_little_overlap():
+    log, means = simulate(logger=-3.0)
+    found = evaluate(log, leaning(means, 3))
+    assert any("little overlap" in warning for warning in found.warnings)
+    assert found.verdict == "unknown"
+
+
+@pytest.mark.parametrize("told", ["probs", "mask", "nothing"])
+def test_it_says_when_the_target_plays_what_the_logger_could_not(told):
+    logger = [0.5, 0.25, 0.25, 0]
+    options = {"probs": {"probs": logger}, "mask": {"mask": [True] * 3 + [False]}}.get(told, {})
+    found = evaluate(simulate(logger=logger, **options)[0], [0.2, 0.2, 0.2, 0.4])
+    assert found.unsupported == pytest.approx(0.4)
+    assert "40.0% of its probability" in found.warnings[0]
+    assert all(found[name].high - found[name].low > 0.39 for name in UNBIASED)
+
+
+def test_a_deterministic_logger_supports_nothing_else():
+    action = torch.arange(100) % 2
+    found = evaluate(Log(None, action, action, torch.ones(100)), "uniform")
+    assert found.unsupported == 0.5
+    assert found.verdict == "unknown"
+
+
+@pytest.mark.parametrize(("factor", "words"), [(2, "seldom or never"), (0.5, "Trust none")])
+def test_it_notices_wrong_propensities(factor, words):
+    log, means = simulate()
+    wrong = Log(None, log.action, log.reward, factor * log.propensity)
+    found = evaluate(wrong, leaning(means, 2))
+    assert words in found.warnings[0]
+    assert found.verdict == "unknown"
+
+
+def test_degenerate_logs_get_no_interval_and_no_nan():
+    found = evaluate(Log(None, [0, 1, 0], [0, 0, 0], [0.5] * 3), "uniform")
+    assert (found["dr"].value, found["dr"].low) == (0, None)
+    assert "every reward is 0" in found.warnings[-1]
+    found = evaluate(Log(None, [0, 0, 0], [0, 1, 0], [0.5] * 3, actions=2), [0, 1])
+    assert (found["snips"].value, found["ips"].low, found.verdict) == (None, None, "unknown")
+    assert "nan" not in str(found)
+
+
+def test_an_agent_is_evaluated_by_its_probs_and_left_alone(device, monkeypatch):
+    past, recent = simulate()[0].split()
+    agent = SquareCB(Ridge(past.spec)).to(device)
+    torchcb.warm_start(agent, past)
+    before, stream = copy.deepcopy(agent.state_dict()), torch.get_rng_state()
+    whole = evaluate(recent, agent.probs(recent.context))
+    monkeypatch.setattr(log_module, "TILE", 1000)
+    tiled = evaluate(recent, agent)
+    for name, estimate in whole.estimates.items():
+        assert vars(tiled[name]) == pytest.approx(vars(estimate))
+    assert tiled.verdict == "better"
+    assert evaluate(recent, agent, agent.oracle)["dr"].value == pytest.approx(
+        whole["dr"].value, abs=0.05
+    )
+    torch.testing.assert_close(agent.state_dict(), before, rtol=0, atol=0)
+    assert torch.equal(stream, torch.get_rng_state())
+
+
+def test_cross_fitting_never_predicts_a_row_that_it_learned():
+    asked = set()
+
+    class Memory(torchcb.Oracle):
+        def forward(self, context):
+            assert not set(context.round.tolist()) & self.seen
+            asked.update(context.round.tolist())
+            return torch.zeros(len(context), 4)
+
+        def update(self, context, action, reward):
+            self.seen = getattr(self, "seen", set()) | set(context.round.tolist())
+
+    evaluate(simulate(200)[0], "uniform", Memory)
+    assert asked == set(range(200))
+
+
+def test_the_fitted_model_is_near_the_rate_of_rare_clicks():
+    found = evaluate(simulate(1000, env=Clicks(30, 4, rate=0.02))[0], "uniform")
+    assert found["dm"].value == pytest.approx(found.logged, abs=0.005)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"target": None}, "target: expected an agent"),
+        ({"target": [0.5, 0.5]}, r"target: expected shape \(50, 4\)"),
+        ({"target": [0.5, 0.5, 0.5, 0]}, "whose sum is 1, got 1.5 in row 0"),
+        ({"target": [1.5, -0.5, 0, 0]}, "none negative"),
+        ({"target": [torch.nan, 1, 0, 0]}, "got nan"),
+        ({"model": [torch.nan, 0, 0, 0]}, "model: expected finite"),
+        ({"reward_range": (0, 0.5)}, "reward: expected 0 to 0.5"),
+        ({"confidence": 95}, "confidence"),
+    ],
+)
+def test_bad_arguments_are_refused(options, message):
+    with pytest.raises(ValueError, match=message):
+        evaluate(simulate(50)[0], **{"target": "uniform"} | options)
+
+
+def test_a_log_without_propensities_is_refused():
+    with pytest.raises(ValueError, match="expected propensities"):
+        evaluate(Log(None, [0, 1], [0, 1]), "uniform")

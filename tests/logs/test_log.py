@@ -1,0 +1,161 @@
+import copy
+
+import duckdb
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+
+import torchcb
+from torchcb import Log, SquareCB, evaluate, warm_start
+from torchcb.envs import Sphere, Table
+from torchcb.oracles import Ridge
+
+CSV = """timestamp,age,city,action,reward,propensity,target_b,target_a
+2024-01-03 00:00:00,30,Oslo,b,1,0.5,0.75,0.25
+2024-01-01T12:00:00+02:00,,Lima,a,0,0.25,1,0
+2024-01-02,50,Oslo,a,0.5,1,0.5,0.5
+"""
+
+
+def written(tmp_path, text=CSV, name="log.csv"):
+    (path := tmp_path / name).write_text(text)
+    return path
+
+
+@pytest.mark.parametrize("kind", ["csv", "parquet", "jsonl", "frame"])
+def test_every_format_gives_the_same_log(tmp_path, kind):
+    path = written(tmp_path)
+    if kind in ("parquet", "jsonl"):
+        source, path = path, tmp_path / f"log.{kind}"
+        duckdb.connect().execute(f"COPY (FROM '{source}') TO '{path}'")
+    if kind == "frame":
+        log = Log.from_table(pd.read_csv(path), target="target_*")
+    else:
+        log = Log.from_file(path, target="target_*")
+    assert log.action_names == ["a", "b"]
+    assert log.action.tolist() == [1, 0, 0]
+    assert log.propensity.tolist() == [0.5, 0.25, 1]
+    assert log.target.tolist() == [[0.25, 0.75], [0, 1], [0.5, 0.5]]
+    assert log.context.x.tolist() == [[30, 0, 1, 0], [40, 1, 0, 1], [50, 0, 1, 0]]
+    past, recent = log.split(2 / 3)
+    assert (past.reward.tolist(), recent.reward.tolist()) == ([0, 0.5], [1])
+    assert recent.target.tolist() == [[0.25, 0.75]]
+    assert recent.context.x.tolist() == [[30, 0, 1, 0]]
+
+
+@pytest.mark.parametrize(
+    ("action", "options", "names", "indices"),
+    [
+        ([0, 3], {}, ["0", "1", "2", "3"], [0, 3]),
+        ([1001, 20], {}, ["20", "1001"], [1, 0]),
+        ([2.0, 1.0], {"actions": 3}, ["0", "1", "2"], [2, 1]),
+        ([2, 1], {"target": [0, 0, 1]}, ["0", "1", "2"], [2, 1]),
+        ([2, 1], {"target": [0, 1]}, ["1", "2"], [1, 0]),
+        (["x", "z"], {"actions": ["z", "y", "x"]}, ["z", "y", "x"], [2, 0]),
+    ],
+)
+def test_actions_are_names_or_numbers(action, options, names, indices):
+    log = Log(None, action, [0, 1], **options)
+    assert (log.action_names, log.action.tolist()) == (names, indices)
+
+
+def test_numbered_columns_go_by_number_not_by_spelling():
+    table = {f"target_{k}": [float(k == 10)] for k in sorted(range(11), key=str)}
+    table |= {"action": [10], "reward": [1], "propensity": [0.5]}
+    assert Log.from_table(table, target="target_*").target.argmax() == 10
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ("propensity", "prob", "no one column named 'propensity' among timestamp, age"),
+        (",0.25,1,0", ",0,1,0", "'propensity': expected above 0 and at most 1, got 0.0 in row 2"),
+        (",0.25,1,0", ",50,1,0", "got 50.0 in row 2"),
+        (",0.25,1,0", ",,1,0", "'propensity': expected a number, got an empty cell in row 2"),
+        ("b,1,", "b,yes,", "'reward': expected a number like the rest, got 'yes' in row 1"),
+        ("Oslo,b", "Oslo,", "expected an action, got an empty cell in row 1"),
+        ("Oslo,b", "Oslo,c", "one of the actions a, b, got 'c' in row 1"),
+        ("2024-01-02", "01/02/2024", "got '01/02/2024' in row 3"),
+        ("target_", "t", r"named 'target_\*'"),
+    ],
+)
+def test_bad_files_are_refused_by_row(tmp_path, old, new, message):
+    with pytest.raises(ValueError, match=message):
+        Log.from_file(written(tmp_path, CSV.replace(old, new)), target="target_*")
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"propensity": [0.5, 0]}, "propensity: expected above 0"),
+        ({"propensity": [0.5]}, "propensity: expected shape"),
+        ({"mask": [True, False]}, "an allowed action, got 1 in row 1"),
+        ({"propensity": [0.5, 0.5], "probs": [0.9, 0.1]}, "entry of probs"),
+        ({"actions": ["0", "0"]}, "different names"),
+        ({"target": [0.5, 0.5], "model": [0, 0, 0]}, "model: expected shape"),
+    ],
+)
+def test_bad_parts_are_refused(options, message):
+    with pytest.raises(ValueError, match=message):
+        Log(None, [0, 1], [0, 1], **options)
+
+
+def test_unused_columns_are_not_parsed(tmp_path):
+    path = written(tmp_path, CSV.replace(",30,", ",3O,"))
+    assert Log.from_file(path, features=["city"]).spec.features == 2
+    assert Log.from_file(path, drop=["age", "target_*"]).spec.features == 2
+
+
+def test_an_agent_reads_a_log_with_its_own_encoding():
+    rng = np.random.default_rng(0)
+    rows = {"size": rng.normal(50, 10, 300), "kind": rng.choice(["p", "q", "r"], 300)}
+    env = Table(rows, np.where(rows["kind"] == "q", "yes", "no"))
+    agent = SquareCB(Ridge(env.spec))
+    agent.schema, rounds = env.schema, env.draw(0, 300)
+    agent.learn(decision := agent.act(rounds.context), env.play(rounds, decision.action).reward)
+    # Other rows, with the columns, the categories and the actions in other orders.
+    new = {"extra": rng.random(400), "kind": np.array(["r", "q"] * 200), "size": np.full(400, 60)}
+    action = rng.choice(["yes", "no"], 400)
+    reward = (action == "yes") == (new["kind"] == "q")
+    log = Log(new, action, reward, np.full(400, 0.5), actions=["yes", "no"])
+    assert evaluate(log, agent)["snips"].value > 0.95
+
+
+def played(env=None, rows=300):
+    env = env or torchcb.envs.Linear(3, 4)
+    rounds = env.draw(0, rows)
+    decision = torchcb.Uniform(env.spec).act(rounds.context)
+    return decision, env.play(rounds, decision.action).reward
+
+
+@pytest.mark.parametrize("propensities", [True, False])
+def test_a_warm_start_is_the_same_as_having_learned(propensities, device):
+    decision, reward = played()
+    log = Log(decision.context.x, decision.action, reward, [0.25] * 300 if propensities else None)
+    warm, live = (SquareCB(Ridge(log.spec)).to(device) for _ in range(2))
+    warm_start(warm, log)
+    live.learn(decision, reward)
+    assert (warm.rounds, warm.learned) == (0, 300)
+    torch.testing.assert_close(warm.probs(log.context), live.probs(log.context))
+
+
+def test_an_agent_that_needs_propensities_refuses_a_log_without():
+    decision, reward = played()
+    log = Log(decision.context.x, decision.action, reward)
+    agent = torchcb.EXP4(log.spec, policies=8)
+    before = copy.deepcopy(agent.state_dict())
+    with pytest.raises(ValueError, match="EXP4 needs propensities"):
+        warm_start(agent, log)
+    torch.testing.assert_close(agent.state_dict(), before)
+    warm_start(agent, Log.from_decision(decision, reward))
+    assert agent.learned == 300
+
+
+def test_a_reduction_takes_the_contexts_alone():
+    decision, reward = played(env := Sphere(3, 4))
+    warm, direct = (torchcb.Reduction(env.spec) for _ in range(2))
+    warm_start(warm, Log.from_decision(decision, reward))
+    direct.warm_start(decision.context)
+    assert warm.learned == 0
+    torch.testing.assert_close(warm.state_dict(), direct.state_dict(), equal_nan=True)

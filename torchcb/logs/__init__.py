@@ -1,0 +1,19 @@
+"""Logs of decisions, off-policy evaluation, and a ledger for rewards that come late."""
+
+from torchcb.logs import estimators, intervals
+from torchcb.logs.evaluation import evaluate
+from torchcb.logs.learning import warm_start
+from torchcb.logs.ledger import Ledger
+from torchcb.logs.log import Log
+from torchcb.logs.report import Estimate, Evaluation
+
+__all__ = [
+    "Estimate",
+    "Evaluation",
+    "Ledger",
+    "Log",
+    "estimators",
+    "evaluate",
+    "intervals",
+    "warm_start",
+]

@@ -1,0 +1,197 @@
+"""The value of a policy, from a log of another."""
+
+import math
+from typing import Any
+
+from torch import Tensor
+
+from torchcb.agents import Agent
+from torchcb.core import Spec
+from torchcb.core.checks import check_number, check_range, check_seed
+from torchcb.logs import estimators
+from torchcb.logs.intervals import Interval, cressie_read_interval, padded_interval
+from torchcb.logs.log import Log
+from torchcb.logs.report import Estimate, Evaluation
+from torchcb.logs.weighing import Weighed, weigh
+
+#: Below these, the effective sample size and the count of unusual rewards earn a warning.
+FEW_ROWS, FEW_REWARDS = 200, 30
+#: The weights' mean is not 1 by chance alone, if it is this many standard errors off.
+SUSPECT, ALARM = 2, 4
+
+
+def evaluate(
+    log: Log,
+    target: Any = None,
+    model: Any = None,
+    *,
+    reward_range: tuple[float, float] | None = None,
+    confidence: float = 0.95,
+    switch: float = 5.0,
+    shrinkage: float = 10.0,
+    seed: int = 0,
+) -> Evaluation:
+    """Estimate the mean reward that `target` would have earned in the log's contexts.
+
+    An agent that has learned from these very rows will look better than it is: split the log.
+
+    Args:
+        log: Decisions with their propensities.
+        target: An agent, which is left unchanged; (n, K) or (K,) probabilities; or "uniform".
+            By default, the log's own `target`.
+        model: (n, K) predicted rewards, or an oracle, fitted to other rows; or a function that
+            builds an oracle from a spec, to be cross-fitted; or False, for the estimators that
+            need none. By default the log's own `model`, or else a cross-fitted `Ridge`.
+        reward_range: The lowest and highest possible reward. By default, those in the log.
+        confidence: The intervals' level.
+        switch: The weight above which "switch_dr" trusts the model alone.
+        shrinkage: The larger it is, the less "shrinkage_dr" shrinks the weights.
+        seed: Fixes the cross-fitting.
+    """
+    if not isinstance(log, Log):
+        raise ValueError(f"log: expected a torchcb.Log, got {type(log).__name__}")
+    if len(log) < 2:
+        raise ValueError(f"log: expected at least 2 rows, got {len(log)}")
+    check_number("confidence", confidence, 0.5, 1 - 1e-9)
+    check_number("switch", switch)
+    check_number("shrinkage", shrinkage, above=True)
+    bounds = Spec(0, None, reward_range=reward_range).reward_range
+    if bounds:
+        check_range("reward", log.reward, *bounds, f"{bounds[0]:g} to {bounds[1]:g} (reward_range)")
+    if isinstance(target, Agent):
+        log = log.under(target.schema)
+    rows = weigh(log, target, model, check_seed(seed))
+    return _Judge(rows, bounds, confidence).evaluation(switch, shrinkage)
+
+
+class _Judge:
+    """Puts intervals on the estimates of one log, and says what they are worth."""
+
+    def __init__(self, rows: Weighed, bounds: Interval | None, confidence: float) -> None:
+        self.rows, self.confidence, weight = rows, confidence, rows.weight
+        least, most = (end.item() for end in rows.reward.aminmax())
+        self.low, self.high = bounds or (least, most)
+        self.logged, self.spread = rows.reward.mean().item(), rows.reward.std().item()
+        self.mean, self.largest = weight.mean().item(), weight.max().item()
+        self.error = weight.std().item() / math.sqrt(len(weight)) + 1e-9
+        self.effective = estimators.effective_sample_size(weight).item() if self.largest else 0.0
+        self.unusual = min(
+            int(((rows.reward != usual) & (weight > 0)).count_nonzero()) for usual in (least, most)
+        )
+
+    def evaluation(self, switch: float, shrinkage: float) -> Evaluation:
+        rows, weight, reward = self.rows, self.rows.weight, self.rows.reward
+        estimates, lifts = {}, {}
+        estimates["ips"], _ = self.weighted(estimators.ips(weight, reward), 0.0)
+        value = estimators.snips(weight, reward)
+        estimates["snips"], lifts["snips"] = self.weighted(value, value.item(), normalised=True)
+        if rows.predicted is not None and rows.direct is not None:
+            parts = weight, reward - rows.predicted, rows.direct
+            estimates["dm"] = Estimate(rows.direct.mean().item())
+            estimates["dr"], _ = self.weighted(estimators.doubly_robust(*parts), rows.predicted)
+            value = estimators.self_normalised_dr(*parts)
+            baseline = rows.predicted + (value - rows.direct.mean())
+            estimates["sndr"], lifts["sndr"] = self.weighted(value, baseline, normalised=True)
+            estimates["switch_dr"] = Estimate(estimators.switch_dr(*parts, switch).item())
+            estimates["shrinkage_dr"] = Estimate(estimators.shrinkage_dr(*parts, shrinkage).item())
+        estimates["cressie_read"] = self.cressie_read(estimates["snips"])
+        best = min(lifts, key=lambda name: (lifts[name].high or 0) - (lifts[name].low or 0))
+        lift, verdict = lifts[best], "unknown"
+        if lift.low is not None and lift.high is not None and not self.too_heavy:
+            verdict = "better" if lift.low > 0 else "worse" if lift.high < 0 else verdict
+        figures = len(weight), self.effective, self.largest, self.mean, rows.unsupported
+        return Evaluation(
+            estimates, self.logged, lift, best, verdict, *figures, self.confidence, self.warnings()
+        )
+
+    def weighted(
+        self, value: Tensor, baseline: float | Tensor, normalised: bool = False
+    ) -> tuple[Estimate, Estimate]:
+        """An estimate that varies as mean(v + w (r - baseline)), and if `normalised`, its lift.
+
+        v is the model's direct term where the baseline is a model's, and otherwise constant.
+        """
+        rows, centre = self.rows, value.item()
+        if math.isnan(centre):
+            return Estimate(None), Estimate(None)
+        if self.low == self.high or not self.largest:
+            return Estimate(centre), Estimate(centre - self.logged)
+        scale = 1 / self.mean if normalised else 1
+        terms = (rows.reward - baseline).mul_(rows.weight).mul_(scale)
+        if isinstance(baseline, Tensor) and rows.direct is not None:
+            terms += rows.direct
+            errors = self.low - baseline.max().item(), self.high - baseline.min().item()
+        else:
+            errors = self.low - float(baseline), self.high - float(baseline)
+        surprise = errors[0] * self.largest * scale, errors[1] * self.largest * scale
+        down, up = self.allowance(errors)
+        low, high = padded_interval(centre, terms, surprise, self.confidence)
+        estimate = Estimate(centre, *self.clipped(low + down, high + up))
+        if not normalised:
+            return estimate, Estimate(None)
+        low, high = padded_interval(centre, terms.sub_(rows.reward), surprise, self.confidence)
+        ends = self.clipped(low + down, high + up)
+        return estimate, Estimate(centre - self.logged, *(end - self.logged for end in ends))
+
+    def allowance(self, errors: Interval) -> Interval:
+        """How far the target's probability that the log did not reach could move an estimate.
+
+        Where the weights fall short of 1 by more than chance explains, or the logger could not
+        play an action, that probability may earn anything. A smaller shortfall is given rewards
+        within a standard deviation.
+        """
+        short = max(1 - self.mean, 0)
+        unknown = max(self.rows.unsupported, short if short > SUSPECT * self.error else 0)
+        down, up = (
+            unknown * reach + max(short - unknown, 0) * min(reach, self.spread)
+            for reach in (max(-errors[0], 0), max(errors[1], 0))
+        )
+        return -down, up
+
+    def clipped(self, low: float, high: float) -> Interval:
+        return min(max(low, self.low), self.high), max(min(high, self.high), self.low)
+
+    def cressie_read(self, snips: Estimate) -> Estimate:
+        """Its interval rests on large samples. With few unusual rewards it takes in SNIPS's."""
+        weight, reward = self.rows.weight, self.rows.reward
+        value = estimators.cressie_read(weight, reward).item()
+        if snips.low is None or snips.high is None:
+            return Estimate(value)
+        low, high = cressie_read_interval(weight, reward, (self.low, self.high), self.confidence)
+        if self.unusual < FEW_REWARDS or self.rows.unsupported > self.error:
+            low, high = min(low, snips.low), max(high, snips.high)
+        return Estimate(value, low, high)
+
+    @property
+    def too_heavy(self) -> bool:
+        return self.mean - 1 > ALARM * self.error
+
+    def warnings(self) -> list[str]:
+        found, unsupported = [], self.rows.unsupported
+        if unsupported >= 0.001:
+            found.append(
+                f"the target puts {unsupported:.1%} of its probability on actions that the logger "
+                "could not play, or never did. The log cannot say what those would earn."
+            )
+        if 1 - self.mean - unsupported > ALARM * self.error:
+            found.append(
+                f"the weights average {self.mean:.3g}, not 1: the target plays actions that the "
+                "logger seldom or never could, or the propensities are wrong."
+            )
+        if self.too_heavy:
+            found.append(
+                f"the weights average {self.mean:.3g}, not 1: the propensities are wrong, rows "
+                "were filtered, or the target learned from this log. Trust none of the estimates."
+            )
+        if self.effective < FEW_ROWS:
+            found.append(
+                f"there is little overlap: {len(self.rows.weight):,} rows say as much about the "
+                f"target as {self.effective:.0f} of its own would."
+            )
+        if self.low == self.high:
+            found.append(f"every reward is {self.low:g}; an interval needs a reward_range.")
+        elif self.unusual < FEW_REWARDS:
+            found.append(
+                f"all but {self.unusual} of the rewards that bear on the target are equal."
+            )
+        return found

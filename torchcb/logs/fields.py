@@ -1,0 +1,129 @@
+"""Turn a log's columns into actions, times, and matrices with a column for each action."""
+
+import re
+from collections.abc import Iterable, Sequence
+from datetime import UTC, datetime
+
+import numpy as np
+
+from torchcb.data import Column, parse
+from torchcb.data.columns import refuse_respellings
+from torchcb.data.schema import as_numbers
+
+MAX_ACTIONS = 100_000
+
+
+def matching(pattern: str, names: Iterable[str]) -> dict[str, str]:
+    """{action: column} for a pattern such as "target_*", whose star is the action's name."""
+    before, _, after = map(re.escape, pattern.strip().partition("*"))
+    found = (re.fullmatch(rf"\s*{before}(.+?){after}\s*", name, re.IGNORECASE) for name in names)
+    return {match[1]: match[0] for match in found if match}
+
+
+def in_order(names: Iterable[str]) -> list[str]:
+    """Names sorted as numbers if they all are, and as texts if not."""
+    names = list(names)
+    try:
+        return sorted(names, key=float)
+    except ValueError:
+        return sorted(names)
+
+
+def read_actions(
+    name: str, cells: np.ndarray, known: Sequence[str] | None, count: int | None
+) -> tuple[list[str], np.ndarray]:
+    """The actions' names, and each row's index into them.
+
+    Unless the names are `known`, whole numbers are indices if they fit below `count`, or with no
+    `count`, if they start at 0. Anything else is a name, and names are sorted.
+    """
+    if cells.ndim != 1 or holds_lists(cells):
+        raise ValueError(f"column {name!r}: expected one action a row, not a product context's")
+    if cells.dtype.kind in "iuf" and not np.ma.is_masked(cells) and np.isfinite(cells).all():
+        values, codes = _distinct(np.asarray(cells))
+        column = Column(name, codes, [str(value).removesuffix(".0") for value in values.tolist()])
+    else:
+        column = parse(name, cells, categorical=True)
+        column.refuse(column.missing(), "an action")
+    seen = column.categories or []
+    if known is None:
+        known = in_order(seen)
+        refuse_respellings(column, "name the actions")
+        if all(text.isdecimal() and text == str(int(text)) for text in known):
+            top = int(known[-1])
+            if top < count if count else known[0] == "0" and top < MAX_ACTIONS:
+                known = list(map(str, range(count or top + 1)))
+    if len(known) > MAX_ACTIONS:
+        raise ValueError(f"column {name!r}: expected at most {MAX_ACTIONS:,} different actions")
+    return list(known), rename(column, known)
+
+
+def rename(column: Column, known: Sequence[str]) -> np.ndarray:
+    """Each row's index into `known`."""
+    places = {text: place for place, text in enumerate(known)}
+    indices = np.array([places.get(text, -1) for text in column.categories or ()])[column.values]
+    shown = ", ".join(known[:12]) + ", ..." * (len(known) > 12)
+    column.refuse(indices < 0, f"one of the actions {shown}")
+    return indices
+
+
+def read_times(name: str, cells: np.ndarray) -> np.ndarray:
+    """Numbers as they are, and dates as seconds. A date with no zone is taken as UTC."""
+    if cells.dtype.kind == "M":
+        return as_numbers(name, (cells - np.datetime64(0, "s")) / np.timedelta64(1, "s"))
+    if cells.dtype.kind in "iuf":
+        return as_numbers(name, cells)
+    column = parse(name, cells, categorical=True)
+    seconds = np.array([_seconds(text) for text in column.categories or ()])[column.values]
+    column.refuse(np.isnan(seconds), "a number, or a date such as 2024-01-31 23:59:00")
+    return seconds
+
+
+def holds_lists(cells: np.ndarray) -> bool:
+    if cells.dtype != object:
+        return False
+    first = next((cell for cell in np.ma.compressed(cells) if cell is not None), None)
+    return isinstance(first, list | np.ndarray)
+
+
+def stack(name: str, cells: np.ndarray, ragged: bool = False) -> tuple[np.ndarray, np.ndarray]:
+    """A column of lists as one array, and each list's length. `ragged` ones are padded with 0."""
+    try:
+        rows = [_dense(cell) for cell in cells.tolist()]
+        given, lengths = [row for row in rows if len(row)], np.array(list(map(len, rows)))
+        flat = np.concatenate(given) if given else np.empty(0)
+        if flat.dtype.kind not in "biuf":
+            raise TypeError
+    except (TypeError, ValueError):
+        raise ValueError(f"column {name!r}: expected lists of numbers of one shape") from None
+    if not ragged:
+        Column(name, lengths).refuse(lengths != lengths.max(), f"a length of {lengths.max()}")
+    stacked = np.zeros((len(rows), lengths.max(), *flat.shape[1:]), flat.dtype)
+    stacked[np.arange(lengths.max()) < lengths[:, None]] = flat
+    return stacked, lengths
+
+
+def _dense(cell: np.ndarray | list | None) -> np.ndarray:
+    if isinstance(cell, np.ma.MaskedArray) and np.ma.is_masked(cell):
+        raise ValueError
+    array = np.asarray(() if cell is None else cell)
+    return np.stack(list(map(_dense, array))) if array.dtype == object else array
+
+
+def _distinct(numbers: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The different numbers, and each row's index into them. Small ones need no sorting."""
+    if numbers.dtype.kind == "i" and numbers.min() >= 0 and numbers.max() < MAX_ACTIONS:
+        present = np.bincount(numbers) > 0
+        return np.flatnonzero(present), (present.cumsum() - 1)[numbers]
+    return np.unique(numbers, return_inverse=True)
+
+
+def _seconds(text: str) -> float:
+    try:
+        return float(text)
+    except ValueError:
+        try:
+            moment = datetime.fromisoformat(text)
+        except ValueError:
+            return np.nan
+    return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()

@@ -1,0 +1,97 @@
+"""Learning from a log: an agent's warm start, and reward models for evaluation."""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from torchcb.agents import Agent
+from torchcb.core import Context, Decision, Spec, generator, pick, seeded
+from torchcb.logs.log import Log
+from torchcb.oracles import Oracle, Ridge
+from torchcb.oracles.calls import predict, teach
+
+FOLDS = 3
+#: Rows in one call of `learn`, so that a replay memory sees every row before it is overwritten.
+BATCH = 4096
+
+
+def warm_start(agent: Agent, log: Log) -> None:
+    """Have an agent learn from a log, in time order, as if its rounds had just gone by.
+
+    A reduction takes the contexts alone. An agent with an oracle needs no propensities, unless it
+    sets `needs_propensities`; any other does. An agent with no `schema` takes the log's.
+    """
+    if not isinstance(agent, Agent):
+        raise ValueError(f"agent: expected a torchcb.Agent, got {type(agent).__name__}")
+    log = log.under(agent.schema).in_time_order()
+    if hasattr(agent, "warm_start"):
+        agent.warm_start(log.context)  # type: ignore[operator]
+    else:
+        _replay(agent, log)
+    agent.schema = agent.schema or log.schema
+
+
+def _replay(agent: Agent, log: Log) -> None:
+    needs = getattr(agent, "needs_propensities", not hasattr(agent, "oracle"))
+    if needs and log.propensity is None:
+        raise ValueError(f"log: {type(agent).__name__} needs propensities, and this log has none")
+    for start in range(0, len(log), BATCH):
+        part = log[start : start + BATCH]
+        context = part.context
+        context.round += agent.rounds - len(log) + start
+        propensity = torch.ones_like(part.reward) if part.propensity is None else part.propensity
+        unknown = part.reward.new_tensor(torch.nan).expand(len(part), len(log.action_names))
+        probs = unknown if part.probs is None else part.probs
+        agent.learn(Decision(context, part.action, propensity, probs), part.reward)
+
+
+class CrossFit:
+    """Oracles that between them predict each row of a log without having learned from it.
+
+    Their predictions are drawn towards the mean reward by the one factor in [0, 1] that suits
+    those held-out rows best, so that a model which has learned noise adds none to an estimate.
+
+    Args:
+        log: The rows.
+        build: Makes an oracle from a spec. By default, `Ridge` shrunk towards the mean reward.
+        seed: Fixes the folds.
+    """
+
+    def __init__(self, log: Log, build: Callable[[Spec], Oracle] | None, seed: int) -> None:
+        self.low, self.high = log.reward.min().item(), log.reward.max().item()
+        self.actions, self.mean, spec = len(log.action_names), log.reward.mean().item(), log.spec
+        if build is None:
+            # Ridge shrinks towards the middle of the range, which is far from a rare click's mean.
+            reach = self.high - self.low or 1
+            spec = replace(spec, reward_range=(self.mean - reach, self.mean + reach))
+        self.fold = torch.randint(
+            FOLDS, (len(log),), generator=generator(seed, "folds"), dtype=torch.int8, device="cpu"
+        )
+        with seeded(seed, "cross-fit"):
+            self.oracles = [build(spec) if build else Ridge(spec, 10) for _ in range(FOLDS)]
+            for rows, part in log.tiles():
+                context = part.context
+                context.round += rows.start
+                for fold, oracle in enumerate(self.oracles):
+                    if (rest := self.fold[rows] != fold).any():
+                        teach(oracle, context[rest], part.action[rest], part.reward[rest])
+        agreement = size = 0.0
+        for rows, part in log.tiles():
+            offset = pick(self._offsets(rows, part.context), part.action)
+            agreement += offset.dot(part.reward - self.mean).item()
+            size += offset.dot(offset).item()
+        self.trust = min(max(agreement / (size or 1), 0), 1)
+
+    def __call__(self, rows: slice, context: Context) -> Tensor:
+        """(B, K) predictions for these rows, kept within the range of the rewards."""
+        return (self.mean + self.trust * self._offsets(rows, context)).clamp_(self.low, self.high)
+
+    @torch.no_grad()
+    def _offsets(self, rows: slice, context: Context) -> Tensor:
+        predictions = torch.empty(len(context), self.actions, dtype=torch.float64, device="cpu")
+        for fold, oracle in enumerate(self.oracles):
+            if (own := self.fold[rows] == fold).any():
+                predictions[own] = predict(oracle, context[own]).double()
+        return predictions.sub_(self.mean)

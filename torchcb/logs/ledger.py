@@ -1,0 +1,282 @@
+"""Join rewards that come late to the decisions that earned them."""
+
+import json
+import logging
+import math
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from numbers import Integral
+from os import PathLike
+from pathlib import Path
+from threading import RLock
+from typing import Any, Self
+
+import torch
+from filelock import FileLock, Timeout
+from torch import Tensor, nn
+
+from torchcb import saving
+from torchcb.agents import Agent
+from torchcb.core import Context, Decision
+from torchcb.core.checks import as_tensor, check_count, check_finite, check_number, check_shape
+from torchcb.core.inputs import build_context
+from torchcb.logs import journal
+from torchcb.logs.pending import Pending
+
+CHECKPOINT, LOG = "checkpoint.pt", "log.jsonl"
+SETTINGS = ("window", "default", "hold", "capacity", "checkpoint_every")
+#: The most decisions that are unpacked and learned from at once.
+BATCH = 4096
+
+
+class Ledger:
+    """Hands out an agent's decisions under ids, and has it learn from each exactly once.
+
+    Time is the argument `now`, in any unit. The ledger's clock is the largest `now` so far, and
+    every call first settles the decisions whose windows have closed. Threads may share a ledger.
+
+    Args:
+        agent: Acts and learns.
+        window: How long a decision waits for its reward.
+        folder: Where the log and the checkpoint go. Without one, nothing is written.
+        default: The reward of a decision that gets none in its window.
+        hold: Learn from a reward only once its window closes. Otherwise clicks are learned at
+            once and silences a window later, which flatters whatever was played of late.
+        capacity: The most pending decisions. Beyond it, `act` refuses.
+        checkpoint_every: Seconds of wall-clock time between checkpoints; 0 for one each call.
+
+    Attributes:
+        counts: The decisions "rewarded" and "defaulted"; those of them that the agent "refused"
+            to learn from; and the rewards "ignored" as repeats, too late or unknown.
+    """
+
+    def __init__(
+        self,
+        agent: Agent,
+        window: float,
+        folder: str | PathLike[str] | None = None,
+        default: float = 0.0,
+        hold: bool = True,
+        capacity: int = 1_000_000,
+        checkpoint_every: float = 30.0,
+    ) -> None:
+        if not isinstance(agent, Agent):
+            raise ValueError(f"agent: expected a torchcb.Agent, got {type(agent).__name__}")
+        self.agent, self.hold = agent, bool(hold)
+        self.window = check_number("window", window, above=True)
+        self.default = check_number("default", default, -math.inf)
+        self.capacity = check_count("capacity", capacity)
+        self.checkpoint_every = check_number("checkpoint_every", checkpoint_every)
+        self.counts = dict.fromkeys(("rewarded", "defaulted", "refused", "ignored"), 0)
+        self.clock, self.folder = -math.inf, None if folder is None else Path(folder).expanduser()
+        self._pending = Pending()
+        self._held: dict[str, float] = {}
+        self._starts = self._logged = 0
+        self._mutex, self._stopped, self._saved = RLock(), "", time.monotonic()
+        if self.folder is not None:
+            if (self.folder / CHECKPOINT).exists() or (self.folder / LOG).exists():
+                raise ValueError(f"folder: {folder} is in use; to continue it, call Ledger.load")
+            self.folder.mkdir(parents=True, exist_ok=True)
+            self._claim = _claim(self.folder)
+            self.save()
+
+    @classmethod
+    def load(cls, folder: str | PathLike[str], module: nn.Module | None = None, **own: Any) -> Self:
+        """Put the agent, the ledger and the log back as they were at the last checkpoint.
+
+        `module` and `own` are as for `torchcb.load`.
+        """
+        folder = Path(folder).expanduser()
+        if not (folder / CHECKPOINT).is_file():
+            raise ValueError(f"folder: there is no ledger in {folder}")
+        claim = _claim(folder)
+        try:
+            saved = saving.read(folder / CHECKPOINT)
+            if "ledger" not in saved:
+                raise ValueError(f"folder: {folder} holds an agent, but no ledger")
+            agent = saving.load(folder / CHECKPOINT, module, **own)
+            ledger = cls(agent, **saved["settings"])
+            ledger.load_state_dict(saved["ledger"])
+            ledger.folder, ledger._claim = folder, claim
+            ledger.save()
+        except BaseException:
+            claim.release()
+            raise
+        for partial in folder.glob(f".{CHECKPOINT}.*.partial"):
+            partial.unlink()
+        return ledger
+
+    def __len__(self) -> int:
+        """The number of pending decisions."""
+        return len(self._pending)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def act(
+        self,
+        x: Any = None,
+        action_features: Any = None,
+        mask: Any = None,
+        choices: Any = None,
+        *,
+        now: float,
+        ids: Any = None,
+    ) -> tuple[list[str], Decision]:
+        """Decide as `Agent.act` does. Returns an id for each round, and the decision.
+
+        Your own `ids` are texts or whole numbers, which you must never use twice.
+        """
+        given = None if ids is None else _as_ids(ids)
+        parts = x, action_features, mask, choices
+        if isinstance(x, Context):
+            size = len(x)
+        else:
+            size = len(build_context(*parts, first_round=0, device=self.agent.device))
+        with self._at(now):
+            if len(self) + size > self.capacity:
+                raise ValueError(
+                    f"capacity: expected at most {self.capacity:,} pending decisions, got "
+                    f"{len(self):,} and {size:,} more; raise it, or shorten the window"
+                )
+            # A crash takes back round numbers, and a reward for a lost one must match nothing.
+            rounds = range(self.agent.rounds, self.agent.rounds + size)
+            ids = [f"{self._starts}-{round}" for round in rounds] if given is None else given
+            self._check_new(ids, size)
+            self._pending.add(ids, decision := self.agent.act(*parts), self.clock)
+        return ids, decision
+
+    def reward(self, ids: Any, reward: Any, *, now: float) -> list[bool]:
+        """Take the reward of one id, or of each of many. Returns whether each one counts.
+
+        Only a decision's first reward counts, and only before its window closes.
+        """
+        ids, rewards = _as_ids(ids), torch.atleast_1d(as_tensor("reward", reward, "cpu").double())
+        check_shape("reward", rewards, (len(ids),))
+        check_finite("reward", rewards)
+        with self._at(now):
+            counted = []
+            for id, value in zip(ids, rewards.tolist(), strict=True):
+                counted.append(first := id in self._pending and id not in self._held)
+                if first:
+                    self._held[id] = value
+            self.counts["ignored"] += counted.count(False)
+            if not self.hold:
+                self._settle([id for id, first in zip(ids, counted, strict=True) if first])
+        return counted
+
+    def advance(self, now: float) -> None:
+        """Let time pass, with no decision and no reward."""
+        with self._at(now):
+            pass
+
+    def save(self) -> None:
+        """Write a checkpoint now. A crash loses nothing that came before it."""
+        with self._running():
+            if self.folder is None:
+                raise ValueError("folder: this ledger has none to save in")
+            journal.write_at(self.folder / LOG, self._logged, sync=True)
+            settings = {name: getattr(self, name) for name in SETTINGS}
+            path = self.folder / CHECKPOINT
+            saving.write(path, self.agent, settings=settings, ledger=self.state_dict())
+            self._saved = time.monotonic()
+
+    def close(self) -> None:
+        """Write a checkpoint, and let go of the folder. Pending decisions stay pending."""
+        with self._mutex:
+            if self.folder is not None:
+                if not self._stopped:
+                    self.save()
+                self._claim.release()
+            self._stopped = "is closed"
+
+    def state_dict(self) -> dict[str, Any]:
+        """All but the agent, which has its own."""
+        numbers = {"clock": self.clock, "starts": self._starts, "logged": self._logged}
+        waiting = {"pending": self._pending.state_dict(), "held": json.dumps(self._held)}
+        return numbers | waiting | {"counts": dict(self.counts)}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self._pending.load_state_dict(state["pending"])
+        self._held, self.counts = json.loads(state["held"]), dict(state["counts"])
+        self.clock, self._logged = state["clock"], state["logged"]
+        self._starts = max(self._starts, state["starts"]) + 1
+
+    @contextmanager
+    def _running(self) -> Iterator[None]:
+        with self._mutex:
+            if self._stopped:
+                raise ValueError(f"ledger: it {self._stopped}; to continue, call Ledger.load")
+            yield
+
+    @contextmanager
+    def _at(self, now: float) -> Iterator[None]:
+        """Settle what is due before the block, and write a checkpoint that is due after it."""
+        now = check_number("now", now, -math.inf)
+        with self._running():
+            self.clock = max(self.clock, now)
+            while due := self._pending.older(self.window, self.clock, BATCH):
+                self._settle(due)
+            yield
+            if self.folder and time.monotonic() - self._saved >= self.checkpoint_every:
+                self.save()
+
+    def _settle(self, ids: Sequence[str]) -> None:
+        """Log these decisions, learn from them and forget them."""
+        for batch, times, decision in self._pending.batches(ids):
+            values = [self._held.get(id, self.default) for id in batch]
+            reward, logged = torch.tensor(values, dtype=torch.float64, device="cpu"), 0
+            if self.folder is not None:
+                text = journal.lines(batch, times, decision, reward)
+                logged = journal.write_at(self.folder / LOG, self._logged, text)
+            # If this is cut short the agent may have learned in part, and must not be saved.
+            self._stopped = "was interrupted while the agent learned"
+            self._learn(decision, reward)
+            self._pending.remove(batch)
+            rewarded = sum(self._held.pop(id, None) is not None for id in batch)
+            self.counts["rewarded"] += rewarded
+            self.counts["defaulted"] += len(batch) - rewarded
+            self._logged, self._stopped = logged, ""
+
+    def _learn(self, decision: Decision, reward: Tensor) -> None:
+        """Learn from every row that the agent accepts, so that one bad row cannot block all."""
+        try:
+            self.agent.learn(decision, reward)
+        except ValueError as error:
+            if half := len(decision) // 2:
+                for rows in (slice(half), slice(half, None)):
+                    self._learn(decision[rows], reward[rows])
+            else:
+                self.counts["refused"] += 1
+                logging.getLogger(__name__).warning("The agent refused a decision. %s", error)
+
+    def _check_new(self, ids: Sequence[str], size: int) -> None:
+        if len(ids) != size:
+            raise ValueError(f"ids: expected one for each of {size} rounds, got {len(ids)}")
+        seen: set[str] = set()
+        for id in ids:
+            if id in seen or id in self._pending:
+                raise ValueError(f"ids: expected new ones, got {id!r} again")
+            seen.add(id)
+
+
+def _claim(folder: Path) -> Any:
+    lock = FileLock(folder / ".lock", thread_local=False)
+    try:
+        lock.acquire(timeout=0)
+    except Timeout:
+        raise ValueError(f"folder: another ledger is open in {folder}") from None
+    return lock
+
+
+def _as_ids(ids: Any) -> list[str]:
+    ids = ids.tolist() if hasattr(ids, "tolist") else ids
+    ids = ids if isinstance(ids, list | tuple | range) else [ids]
+    for id in ids:
+        if not isinstance(id, str | Integral):
+            raise ValueError(f"ids: expected texts or whole numbers, got {id!r:.60}")
+    return list(map(str, ids))

@@ -1,0 +1,302 @@
+"""Past decisions and their rewards."""
+
+import copy
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import fields, replace
+from os import PathLike
+from typing import Any, Self
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from torchcb.core import Context, Decision, Spec, pick
+from torchcb.core.checks import (
+    as_tensor,
+    check_count,
+    check_finite,
+    check_number,
+    check_range,
+    check_rows,
+    check_shape,
+)
+from torchcb.core.records import Rows, take
+from torchcb.data import Column, Features, Schema, as_columns, read_file
+from torchcb.data.columns import as_array, without_blank_rows
+from torchcb.data.encoding import parse_features
+from torchcb.logs.fields import read_actions, rename
+from torchcb.logs.journal import MARK
+from torchcb.logs.reading import MATRICES, Roles, arguments
+
+#: About how many numbers are in memory at once, as a log is walked through.
+TILE = 2**19
+
+
+class Log:
+    """n logged decisions over K actions. Tensors are not copied, and are kept on the CPU.
+
+    Args:
+        features: A data frame or a mapping of names to columns, which are encoded as a `Table`'s
+            are; or an (n, ...) array, which is x as it is; or None.
+        action: (n,) the actions played, as names or numbers.
+        reward: (n,) their rewards.
+        propensity: (n,) the probabilities that they were played with. Evaluation needs them.
+        time: (n,) numbers that put the rows in order. By default they are in order.
+        target: (n, K) or (K,) the probabilities of a policy to evaluate.
+        model: (n, K) or (K,) predicted rewards, from a model that never saw these rows.
+        probs: (n, K) or (K,) the logger's whole distribution, which shows what it could not play.
+        mask: (n, K) or (K,) True where an action was allowed.
+        action_features: (n, K, d') or (K, d').
+        actions: K, or the actions' names in order. By default, whole numbers that start at 0 are
+            indices. Anything else is a name, and names are sorted.
+        categorical: The names of columns whose numbers stand for categories.
+        standardize: Give each column of numbers mean 0 and deviation 1.
+        schema: An agent's encoding and action names, to use instead of fitting new ones.
+
+    Attributes:
+        action: (n,) indices into `action_names`.
+        schema: The encoding of its columns; None if x came as an array.
+    """
+
+    def __init__(
+        self,
+        features: Any,
+        action: Any,
+        reward: Any,
+        propensity: Any = None,
+        *,
+        time: Any = None,
+        target: Any = None,
+        model: Any = None,
+        probs: Any = None,
+        mask: Any = None,
+        action_features: Any = None,
+        actions: int | Sequence[Any] | None = None,
+        categorical: Sequence[str] = (),
+        standardize: bool = False,
+        schema: Schema | None = None,
+    ) -> None:
+        self.reward = as_tensor("reward", reward, "cpu").double()
+        check_shape("reward", self.reward, ("n",))
+        check_finite("reward", self.reward)
+        if not len(self):
+            raise ValueError("log: expected at least one row, got none")
+        self.propensity, self.time = self._part("propensity", propensity), self._part("time", time)
+        self.target, self.model = self._part("target", target, 1), self._part("model", model, 1)
+        self.probs, self.mask = self._part("probs", probs, 1), self._part("mask", mask, 1)
+        self.action_features = self._part("action_features", action_features, 2)
+
+        tabular = isinstance(features, Mapping) or hasattr(features, "columns")
+        if actions is None and schema is not None and tabular:
+            actions = schema.actions
+        self._read_actions(as_array(action), actions)
+        self._check_play()
+
+        self.schema: Schema | None = None
+        self._x: Tensor | None = None
+        self._table: dict[str, np.ndarray] = {}
+        if tabular or features is None:
+            self._table = as_columns(features) if tabular else {}
+            for name, cells in self._table.items():
+                if len(cells) != len(self):
+                    raise ValueError(
+                        f"column {name!r}: expected {len(self)} rows, got {len(cells)}"
+                    )
+            self._encode(schema, categorical, standardize)
+        else:
+            self._x = as_tensor("features", features, "cpu")
+            check_shape("features", self._x, (len(self), *(self._x.shape[1:] or "d")))
+            check_finite("features", self._x)
+
+    @classmethod
+    def from_file(cls, path: str | PathLike[str], **options: Any) -> Self:
+        """Read the columns that are needed of a CSV, Parquet or JSON Lines file.
+
+        Args:
+            path: The file.
+            options: As for `from_table`.
+        """
+        roles = _roles(options)
+
+        def choose(names: list[str]) -> list[str]:
+            nonlocal roles
+            roles = roles.among(names)
+            return roles.used(names)
+
+        table = without_blank_rows(read_file(path, choose))
+        return cls._from_columns(table, roles, options)
+
+    @classmethod
+    def from_table(cls, table: Any, **options: Any) -> Self:
+        """Read a data frame, or a mapping of names to columns.
+
+        Args:
+            table: The columns.
+            options: Those of `Log`, where a part is the name of its column, and two more.
+                `action`, `reward` and `propensity` default to their own names, and `time` to
+                "timestamp" if there is one. Pass `propensity=None` for a log without them. A part
+                with an entry for each action is a column of lists, an array, or a pattern such as
+                "target_*", whose star stands for the action.
+
+                features: The columns to use as features. By default, all the others.
+                drop: Columns to leave out.
+        """
+        columns = as_columns(table, "table")
+        return cls._from_columns(columns, _roles(options).among(list(columns)), options)
+
+    @classmethod
+    def from_decision(cls, decision: Decision, reward: Any, **options: Any) -> Self:
+        """The log of what `Agent.act` returned, and of its rewards."""
+        context = decision.context
+        if context.choices is not None:
+            raise ValueError("decision: a log cannot hold a product context")
+        parts: dict[str, Any] = {"mask": context.mask, "action_features": context.action_features}
+        return cls(
+            context.x,
+            decision.action,
+            reward,
+            decision.propensity,
+            probs=decision.probs,
+            **parts | options,
+        )
+
+    def __len__(self) -> int:
+        return len(self.reward)
+
+    def __getitem__(self, rows: Rows) -> Self:
+        """Some of the rows, with the whole log's encoding and actions."""
+        part, chosen = copy.copy(self), rows if isinstance(rows, slice) else as_array(rows)
+        for name in ("action", "reward", "propensity", "time", "_x", *MATRICES):
+            setattr(part, name, take(getattr(self, name), rows))
+        part._table = {name: cells[chosen] for name, cells in self._table.items()}
+        if self._table:
+            part._compact = self._compact[0][chosen], self._compact[1][chosen]
+        return part
+
+    @property
+    def spec(self) -> Spec:
+        """The shape of the problem, to build an agent from."""
+        shape = (self.schema.size if self.schema else 0,) if self._x is None else self._x.shape[1:]
+        features = shape[0] if len(shape) == 1 else tuple(shape)
+        if self.action_features is None:
+            return Spec(features, len(self.action_names))
+        return Spec(features, None, self.action_features.shape[2])
+
+    @property
+    def context(self) -> Context:
+        """What the logger saw, with the columns encoded."""
+        x = self._x
+        if self._table and self.schema and self.schema.size:
+            x = self.schema.expand(self._compact[0].copy(), self._compact[1])
+        rounds = torch.arange(len(self), device="cpu")
+        return Context(x, self.action_features, self.mask, rounds)
+
+    def in_time_order(self) -> Self:
+        """The rows from the first to the last. Rows of one time keep their order."""
+        if self.time is None or bool((self.time.diff() >= 0).all()):
+            return self
+        return self[self.time.argsort(stable=True)]
+
+    def split(self, share: float = 0.5) -> tuple[Self, Self]:
+        """The earliest `share` of the rows, and the rest."""
+        cut = round(check_number("share", share, high=1) * len(self))
+        if not 0 < cut < len(self):
+            raise ValueError(f"share: expected some of {len(self)} rows on each side, got {share}")
+        ordered = self.in_time_order()
+        return ordered[:cut], ordered[cut:]
+
+    def tiles(self) -> Iterator[tuple[slice, Self]]:
+        """The rows, in pieces that are small enough to encode."""
+        spec = replace(self.spec, actions=len(self.action_names))
+        size = max(1, TILE // spec.round_size)
+        for start in range(0, len(self), size):
+            yield (rows := slice(start, start + size)), self[rows]
+
+    def under(self, schema: Schema | None) -> Self:
+        """The log as an agent with this schema reads it: columns and actions go by name."""
+        if schema is None or schema == self.schema:
+            return self
+        indexed = self.action_names == _numbered(len(self.action_names))
+        if indexed and not self._table and (self._x is not None or not schema.columns):
+            return self  # it holds x and indices, as a ledger's log does
+        log = copy.copy(self)
+        if schema.actions != self.action_names:
+            played = Column("action", self.action.numpy(), self.action_names)
+            log.action = torch.from_numpy(rename(played, schema.actions))
+            log.action_names = schema.actions
+            for name in MATRICES:
+                if (matrix := getattr(self, name)) is not None:
+                    if set(schema.actions) != set(self.action_names):
+                        raise ValueError(f"{name}: expected an entry for each of {schema.actions}")
+                    order = [self.action_names.index(action) for action in schema.actions]
+                    setattr(log, name, matrix[:, order])
+        if self._x is None:
+            log._encode(schema)
+        return log
+
+    @classmethod
+    def _from_columns(cls, table: dict[str, np.ndarray], roles: Roles, options: Any) -> Self:
+        schema, actions = options.get("schema"), options.get("actions")
+        if actions is None and schema is not None and MARK not in table:
+            actions = schema.actions
+        return cls(**options | arguments(table, roles, actions))
+
+    def _part(self, name: str, value: Any, axes: int = 0) -> Tensor | None:
+        """A checked tensor with `axes` axes in each row. One that all rows share is repeated."""
+        if value is None:
+            return None
+        part = as_tensor(name, value, "cpu")
+        check_finite(name, part)
+        if axes and part.ndim == axes:
+            part = part.expand(len(self), *part.shape)
+        check_shape(name, part, (len(self), "K", "d'")[: axes + 1])
+        return part if axes else part.double()
+
+    def _read_actions(self, cells: np.ndarray, actions: int | Sequence[Any] | None) -> None:
+        if len(cells) != len(self):
+            raise ValueError(f"action: expected {len(self)} rows, got {len(cells)}")
+        matrices = {name: m for name in MATRICES if (m := getattr(self, name)) is not None}
+        known, count = None, next((matrix.shape[1] for matrix in matrices.values()), None)
+        if isinstance(actions, int | np.integer):
+            known = _numbered(check_count("actions", actions))
+        elif actions is not None and len(set(known := list(map(str, actions)))) < len(known):
+            raise ValueError(f"actions: expected different names, got {known!r:.60}")
+        self.action_names, indices = read_actions("action", cells, known, count)
+        self.action = torch.from_numpy(indices)
+        for name, matrix in matrices.items():
+            check_shape(name, matrix, (len(self), len(self.action_names), "d'")[: matrix.ndim])
+
+    def _check_play(self) -> None:
+        if self.propensity is not None:
+            least = torch.finfo(torch.float32).tiny
+            check_range("propensity", self.propensity, least, 1, "above 0 and at most 1")
+        if self.mask is not None:
+            if self.mask.dtype != torch.bool:
+                raise ValueError(f"mask: expected booleans, got {self.mask.dtype}")
+            check_rows("action", self.action, pick(self.mask, self.action), "an allowed action")
+        if self.probs is not None and self.propensity is not None:
+            agree = (pick(self.probs, self.action) / self.propensity - 1).abs() < 0.01
+            check_rows("propensity", self.propensity, agree, "the played action's entry of probs")
+
+    def _encode(
+        self, schema: Schema | None, categorical: Sequence[str] = (), standardize: bool = False
+    ) -> None:
+        """Encode the columns with `schema`, or with one fitted to them."""
+        if schema is not None and (schema.columns or self._table):
+            self._compact = schema.compact(self._table)
+        elif columns := parse_features(self._table, categorical):
+            fitted = Features.from_columns(columns, standardize)
+            schema, self._compact = fitted.schema, (fitted.numbers, fitted.hot)
+        else:
+            schema, self._table = Schema(), {}
+        self.schema = replace(schema, actions=self.action_names)
+
+
+def _roles(options: dict[str, Any]) -> Roles:
+    """Take the options that name columns out of `options`."""
+    names = [field.name for field in fields(Roles)]
+    return Roles(**{name: options.pop(name) for name in names if name in options})
+
+
+def _numbered(count: int) -> list[str]:
+    return list(map(str, range(count)))
