@@ -42,6 +42,7 @@ def make_parser(oracle: type | None) -> ArgumentParser:
     add("--rounds", type=int, metavar="N", help="the total; by default a table's rows, or 10000")
     add("--seed", type=int, default=0, help="fixes the whole run")
     add("--batch-size", type=int, metavar="N", help="by default, 2% of the rounds so far")
+    add("--delay", type=int, default=0, metavar="N", help="rounds that a reward takes to arrive")
     add("--device", default="auto", help="cpu, cuda or cuda:N; auto picks CUDA when present")
     add("--out", metavar="DIR", help="the run's folder; by default, a new one under runs/")
     add("--resume", action="store_true", help="continue the run in --out")
@@ -91,6 +92,7 @@ def main(arguments: list[str]) -> None:
             rounds,
             out,
             batch_size=options.batch_size,
+            delay=options.delay,
             device=device,
             resume=options.resume,
             callbacks=[LambdaCallback(on_train_start=lambda *_: tqdm.write(watch, sys.stderr))],

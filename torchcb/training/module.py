@@ -10,6 +10,7 @@ from torchcb.agents import Agent
 from torchcb.core import Decision, Stateful, pick
 from torchcb.envs import Environment, Outcome, Rounds
 from torchcb.recipes import describe, flatten
+from torchcb.training.delay import Delay
 from torchcb.training.stream import RoundStream
 
 
@@ -63,7 +64,7 @@ class BanditModule(LightningModule, Stateful):
     """Plays an agent against an environment, in one epoch: `trainer.fit(module)`.
 
     The agent goes to the trainer's device. The environment stays on the CPU.
-    `rounds` and `batch_size` are as for `RoundStream`.
+    `rounds` and `batch_size` are as for `RoundStream`, and `delay` as for `train`.
     """
 
     #: Whether `global_step` advances. Lightning's checkpoints and `max_steps` depend on it.
@@ -75,14 +76,17 @@ class BanditModule(LightningModule, Stateful):
         env: Environment,
         rounds: int | None = None,
         batch_size: int | None = None,
+        delay: int = 0,
     ) -> None:
         super().__init__()
         if not isinstance(agent, Agent):
             raise ValueError(f"agent: expected a torchcb.Agent, got {type(agent).__name__}")
         self.agent, self.totals = agent, Totals()
         self.stream = RoundStream(env, rounds, batch_size, self._boundary)
+        self.delay = Delay(delay)
         self.automatic_optimization = False
         self._earlier_rounds = agent.rounds
+        agent.schema = env.schema or agent.schema
         horizon = agent.spec and agent.spec.horizon
         if agent.needs_horizon and horizon and self.stream.rounds > horizon:
             raise ValueError(f"rounds: expected at most the horizon, {horizon}, got {rounds}")
@@ -92,6 +96,7 @@ class BanditModule(LightningModule, Stateful):
         env = self.stream.env
         settings = flatten(describe(env), "env") | flatten(describe(self.agent), "agent")
         settings |= {"env.data": env.checksum} if env.checksum else {}
+        settings |= {"delay": self.delay.rounds} if self.delay.rounds else {}
         return settings | {"batch_size": self.stream.batch_size or "growing"}
 
     def setup(self, stage: str) -> None:
@@ -126,7 +131,7 @@ class BanditModule(LightningModule, Stateful):
                 f"got {decision.probs.shape[-1]}"
             )
         outcome = self.stream.env.play(rounds, decision.action.cpu())
-        self.agent.learn(decision, outcome.reward)
+        self.delay.learn(self.agent, decision, outcome.reward)
         self.totals.add(step := Step(rounds, decision, outcome))
         if self.counts_steps:
             self.optimizers().step()  # type: ignore[union-attr]
@@ -135,9 +140,11 @@ class BanditModule(LightningModule, Stateful):
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         # Lightning restores its training data too late for `len`, and not at all after an epoch.
         checkpoint["stream"] = self.stream.state_dict()
+        checkpoint["delay"] = self.delay.state_dict()
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         self.stream.load_state_dict(checkpoint["stream"])
+        self.delay.load_state_dict(checkpoint["delay"])
 
     def on_train_epoch_end(self) -> None:
         self.trainer.should_stop |= self.stream.position >= self.stream.rounds

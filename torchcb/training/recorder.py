@@ -57,6 +57,7 @@ class Recorder(Callback):
             "rounds": self.module.stream.rounds,
             "seconds": time.perf_counter() - self.started,
             "stream": self.module.stream.state_dict(),
+            "delay": self.module.delay.state_dict(),
             "totals": self.module.totals.state_dict(),
             "callbacks": {callback.state_key: callback.state_dict() for callback in self.callbacks},
             "logs": self.folder.log_sizes(),
@@ -73,6 +74,7 @@ class Recorder(Callback):
         self._refuse_changes(run["settings"], run["rounds"])
         self.module.agent.load_state_dict(saved["state"])
         self.module.stream.load_state_dict(run["stream"])
+        self.module.delay.load_state_dict(run["delay"])
         self.module.totals.load_state_dict(run["totals"])
         for callback in self.callbacks:
             if state := run["callbacks"].get(callback.state_key):

@@ -78,6 +78,7 @@ def train(
     out: str | PathLike[str] | None = None,
     *,
     batch_size: int | None = None,
+    delay: int = 0,
     device: str | torch.device = "auto",
     resume: bool = False,
     callbacks: Sequence[Callback] = (),
@@ -95,6 +96,7 @@ def train(
         rounds: The total. By default, all of a table's, or 10,000 of an endless environment's.
         out: A folder that holds no other run. By default, a new one under runs/.
         batch_size: Rounds between updates. By default, 2% of the rounds so far.
+        delay: A reward is learned only once this many more rounds have been played.
         device: "cpu", "cuda" or "cuda:N". By default, CUDA where there is one.
         resume: Continue from the checkpoint in `out`, if one has been written. The settings must
             be the same, but `rounds` may be larger if the agent needs no horizon.
@@ -104,7 +106,7 @@ def train(
         progress: Show a progress bar.
         config: What to write to config.yaml. By default, the run's settings.
     """
-    module = BanditModule(agent, env, rounds, batch_size)
+    module = BanditModule(agent, env, rounds, batch_size, delay)
     module.counts_steps = False  # these checkpoints do not need it, and it takes time
     target, home = pick_device(device), agent.device
     every = check_number("checkpoint_every", checkpoint_every)

@@ -1,0 +1,56 @@
+"""Rewards that reach the agent some rounds after their decisions."""
+
+from collections import deque
+from itertools import groupby
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torchcb.agents import Agent
+from torchcb.core import Decision
+from torchcb.core.checks import check_count
+from torchcb.logs.pending import from_columns, to_columns
+
+Columns = dict[str, Tensor]
+
+
+class Delay:
+    """Keeps the rewards of the latest `rounds` rounds from an agent."""
+
+    def __init__(self, rounds: int = 0) -> None:
+        self.rounds = check_count("delay", rounds, minimum=0)
+        self.waiting: deque[Columns] = deque()
+        self.count = 0
+
+    def learn(self, agent: Agent, decision: Decision, reward: Tensor) -> None:
+        """Take a batch, and have the agent learn from the rounds that have waited long enough."""
+        if not self.rounds:
+            agent.learn(decision, reward)
+            return
+        self.waiting.append(to_columns(decision) | {"reward": reward})
+        self.count += len(reward)
+        for _, run in groupby(self._due(), lambda part: [c.shape[1:] for c in part.values()]):
+            parts = list(run)
+            joined = {
+                name: torch.cat([p[name].to(agent.device) for p in parts]) for name in parts[0]
+            }
+            reward = joined.pop("reward")
+            agent.learn(from_columns(joined), reward)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"waiting": list(self.waiting)}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.waiting = deque(state["waiting"])
+        self.count = sum(len(part["reward"]) for part in self.waiting)
+
+    def _due(self) -> list[Columns]:
+        due = []
+        while (excess := self.count - self.rounds) > 0:
+            oldest = self.waiting.popleft()
+            if excess < len(oldest["reward"]):
+                self.waiting.appendleft({name: column[excess:] for name, column in oldest.items()})
+            due.append({name: column[:excess] for name, column in oldest.items()})
+            self.count -= len(due[-1]["reward"])
+        return due
