@@ -47,7 +47,7 @@ def check_oracle(
     _require(errors[1] < errors[0], "1,000 rows of update must lower the error of forward")
     with torch.no_grad():
         if oracle.offers("width"):
-            width = predict(oracle, held_out.context, width=True)
+            width = predict(oracle, held_out.context, "width")
             _require(width.shape == truth.shape, "width must have the shape (B, K)")
             _require((width.isfinite() & (width >= 0)).all(), "width must be finite, not negative")
         whole, alone = predict(oracle, held_out.context), predict(oracle, held_out[:1].context)

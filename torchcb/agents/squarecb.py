@@ -12,6 +12,7 @@ from torchcb.agents.regression import RegressionAgent
 from torchcb.core import Context, Decision, Spec
 from torchcb.core.checks import check_choice, check_number, check_range
 from torchcb.oracles import Oracle
+from torchcb.oracles.calls import estimate
 
 Gamma = float | Literal["adaptive", "theorem"] | Callable[[int], float]
 
@@ -41,7 +42,8 @@ class SquareCB(RegressionAgent):
             needs `spec.horizon` and `spec.reward_range`. Or a constant, or a function of t,
             the number of rewards learned plus one.
         gamma_scale: The constant in front of the adaptive rule.
-        optimism: Adds this multiple of `oracle.width` to the scores.
+        optimism: Adds this multiple of `oracle.width` to the scores. By default, the oracle's
+            `suggested_optimism`, which is 0 for most; and 0 for "theorem".
         floor: The least probability that an allowed action gets.
         oracle_regret: For "theorem", the oracle's square-loss regret on rewards mapped to
             [0, 1]. By default, `oracle.regret_bound(horizon)`.
@@ -55,7 +57,7 @@ class SquareCB(RegressionAgent):
         oracle: Oracle,
         gamma: Gamma = "adaptive",
         gamma_scale: float = 10.0,
-        optimism: float = 0.0,
+        optimism: float | None = None,
         floor: float = 0.0,
         oracle_regret: float | None = None,
         delta: float = 0.05,
@@ -66,6 +68,8 @@ class SquareCB(RegressionAgent):
         self.needs_fork |= callable(gamma)
         self.gamma, self.oracle_regret = gamma, oracle_regret
         self.gamma_scale = check_number("gamma_scale", gamma_scale, above=True)
+        if optimism is None:
+            optimism = 0.0 if gamma == "theorem" else oracle.suggested_optimism
         self.optimism = check_number("optimism", optimism)
         self.delta = check_number("delta", delta, high=1, above=True)
         if optimism and not oracle.offers("width"):
@@ -91,9 +95,12 @@ class SquareCB(RegressionAgent):
         super().update(decision, reward)
 
     def weigh(self, context: Context) -> tuple[Tensor, dict[str, Tensor]]:
-        scores = predictions = self.predictions(context)
         if self.optimism:
-            scores = predictions + self.optimism * self.width(context)
+            means, width = estimate(self.oracle, context)
+            predictions = self._checked("predictions", means, context)
+            scores = predictions + self.optimism * self._checked("width", width, context)
+        else:
+            scores = predictions = self.predictions(context)
         gamma = self._gamma(count_allowed(scores, context.mask))
         gamma = torch.as_tensor(gamma, dtype=torch.float64, device=context.device).view(-1)
         extras = {"predictions": predictions, "scores": scores, "gamma": gamma.expand(len(context))}

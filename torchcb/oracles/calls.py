@@ -12,13 +12,20 @@ from torchcb.core import Context
 from torchcb.oracles.base import Oracle
 
 
-def predict(oracle: Oracle, context: Context, width: bool = False) -> Tensor:
-    """The oracle's means, or its `width`, in eval mode."""
-    method = oracle.width if width else oracle
+def predict(oracle: Oracle, context: Context, what: str = "__call__") -> Tensor:
+    """The oracle's means, or its "width" or "bonus", in eval mode."""
+    method = getattr(oracle, what)
     if oracle.self_contained:
         return method(context)
     with in_mode(oracle, training=False):
         return method(cast(context, dtype_of(oracle)))
+
+
+def estimate(oracle: Oracle, context: Context) -> tuple[Tensor, Tensor]:
+    """The oracle's means and its widths, in eval mode."""
+    if oracle.self_contained:
+        return oracle.estimate(context)
+    return predict(oracle, context), predict(oracle, context, "width")
 
 
 def teach(oracle: Oracle, context: Context, action: Tensor, reward: Tensor) -> None:

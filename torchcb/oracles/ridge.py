@@ -27,6 +27,7 @@ class Ridge(Oracle):
 
     spec: Spec
     self_contained = True
+    suggested_optimism = 0.5  # lifts an untried action from the middle of the range to its top
 
     def __init__(self, spec: Spec, penalty: float = 1.0, vaw: bool = False) -> None:
         require_scorable("Ridge", spec)
@@ -81,6 +82,17 @@ class Ridge(Oracle):
     def width(self, context: Context) -> Tensor:
         """The root of the leverage, times the span of the rewards."""
         return self.leverage(context).sqrt_().mul_(self.rewards.span)
+
+    def bonus(self, context: Context) -> Tensor:
+        """With a model for each action, a typical row's width: its leverage is d / (n + d).
+
+        That keeps a seldom played action alive as the true width does, at no cost for each row.
+        """
+        if context.action_features is not None:
+            return self.width(context)
+        plays = self.fit.gram[:, -1, -1]
+        typical = (plays / self.fit.features + 1).rsqrt_().mul_(self.rewards.span)
+        return typical.expand(len(context), -1)
 
     def regret_bound(self, horizon: int) -> float:
         """penalty + (D / 4) log(1 + T / penalty), with D weights in all.
