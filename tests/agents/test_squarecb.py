@@ -177,12 +177,21 @@ def test_it_learns_from_rare_clicks(play):
     assert regret[-10_000:].sum() < 0.5 * (means.amax(1) - means.mean(1)).sum()
 
 
-@pytest.mark.parametrize("oracle", [Ridge, MLP])
+@pytest.mark.parametrize("oracle", [Ridge, oracles.default])
 def test_a_new_action_is_tried_promptly(oracle):
     agent, catalogue = SquareCB(oracle(Spec(0, None, action_features=4))), torch.eye(4)
     pays = torch.tensor([0.2, 0.5, 0.4, 0.9])
     for offered in [3] * 50 + [4] * 30:
         decision = agent.act(action_features=catalogue[:offered].expand(10, -1, -1))
+        agent.learn(decision, pays[decision.action])
+    assert decision.probs[0, 3] > 0.9
+
+
+@pytest.mark.parametrize("oracle", [Ridge, oracles.default])
+def test_an_action_that_was_masked_is_tried_promptly(oracle):
+    agent, pays = SquareCB(oracle(Spec(1, 4))), torch.tensor([0.2, 0.5, 0.4, 0.9])
+    for offered in [3] * 50 + [4] * 30:
+        decision = agent.act(torch.ones(10, 1), mask=torch.arange(4) < offered)
         agent.learn(decision, pays[decision.action])
     assert decision.probs[0, 3] > 0.9
 

@@ -70,7 +70,7 @@ class RegressionAgent(Agent):
 
     def width(self, context: Context) -> Tensor:
         """The oracle's (B, K) widths, in float64, finite, and 0 where masked."""
-        return self._checked("width", predict(self.oracle, context, width=True), context)
+        return self._checked("width", predict(self.oracle, context, "width"), context)
 
     def _checked(self, what: str, values: Tensor, context: Context) -> Tensor:
         name = f"{type(self.oracle).__name__}'s {what}"

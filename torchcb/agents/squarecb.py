@@ -42,8 +42,8 @@ class SquareCB(RegressionAgent):
             needs `spec.horizon` and `spec.reward_range`. Or a constant, or a function of t,
             the number of rewards learned plus one.
         gamma_scale: The constant in front of the adaptive rule.
-        optimism: Adds this multiple of `oracle.width` to the scores. By default, the oracle's
-            `suggested_optimism`, which is 0 for most; and 0 for "theorem".
+        optimism: Adds this multiple of the oracle's uncertainty, `oracle.bonus`, to the scores.
+            By default, its `suggested_optimism` with the adaptive gamma, and 0 with any other.
         floor: The least probability that an allowed action gets.
         oracle_regret: For "theorem", the oracle's square-loss regret on rewards mapped to
             [0, 1]. By default, `oracle.regret_bound(horizon)`.
@@ -69,7 +69,7 @@ class SquareCB(RegressionAgent):
         self.gamma, self.oracle_regret = gamma, oracle_regret
         self.gamma_scale = check_number("gamma_scale", gamma_scale, above=True)
         if optimism is None:
-            optimism = 0.0 if gamma == "theorem" else oracle.suggested_optimism
+            optimism = oracle.suggested_optimism if gamma == "adaptive" else 0.0
         self.optimism = check_number("optimism", optimism)
         self.delta = check_number("delta", delta, high=1, above=True)
         if optimism and not oracle.offers("width"):
@@ -96,9 +96,9 @@ class SquareCB(RegressionAgent):
 
     def weigh(self, context: Context) -> tuple[Tensor, dict[str, Tensor]]:
         if self.optimism:
-            means, width = estimate(self.oracle, context)
+            means, bonus = estimate(self.oracle, context)
             predictions = self._checked("predictions", means, context)
-            scores = predictions + self.optimism * self._checked("width", width, context)
+            scores = predictions.add(self._checked("width", bonus, context), alpha=self.optimism)
         else:
             scores = predictions = self.predictions(context)
         gamma = self._gamma(count_allowed(scores, context.mask))

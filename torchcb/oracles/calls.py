@@ -25,7 +25,7 @@ def estimate(oracle: Oracle, context: Context) -> tuple[Tensor, Tensor]:
     """The oracle's means and its widths, in eval mode."""
     if oracle.self_contained:
         return oracle.estimate(context)
-    return predict(oracle, context), predict(oracle, context, "width")
+    return predict(oracle, context), predict(oracle, context, "bonus")
 
 
 def teach(oracle: Oracle, context: Context, action: Tensor, reward: Tensor) -> None:
