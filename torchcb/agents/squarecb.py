@@ -42,7 +42,7 @@ class SquareCB(RegressionAgent):
             needs `spec.horizon` and `spec.reward_range`. Or a constant, or a function of t,
             the number of rewards learned plus one.
         gamma_scale: The constant in front of the adaptive rule.
-        optimism: Adds this multiple of the oracle's uncertainty, `oracle.bonus`, to the scores.
+        optimism: Adds this multiple of the oracle's width to the scores.
             By default, its `suggested_optimism` with the adaptive gamma, and 0 with any other.
         floor: The least probability that an allowed action gets.
         oracle_regret: For "theorem", the oracle's square-loss regret on rewards mapped to
@@ -96,9 +96,9 @@ class SquareCB(RegressionAgent):
 
     def weigh(self, context: Context) -> tuple[Tensor, dict[str, Tensor]]:
         if self.optimism:
-            means, bonus = estimate(self.oracle, context)
+            means, width = estimate(self.oracle, context)
             predictions = self._checked("predictions", means, context)
-            scores = predictions.add(self._checked("width", bonus, context), alpha=self.optimism)
+            scores = predictions.add(self._checked("width", width, context), alpha=self.optimism)
         else:
             scores = predictions = self.predictions(context)
         gamma = self._gamma(count_allowed(scores, context.mask))

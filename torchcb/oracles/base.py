@@ -19,7 +19,7 @@ class Oracle(Stateful):
     #: Whether it sees to its own modes, dtypes and randomness. If not, agents predict in eval
     #: mode, cast floats to its dtype, and run it in a seeded fork of the global generator.
     self_contained = False
-    #: The multiple of `bonus` that SquareCB adds to its scores, unless it is given another.
+    #: The multiple of `width` that SquareCB adds to its scores, unless it is given another.
     suggested_optimism = 0.0
 
     def __init__(self, spec: Spec | None = None) -> None:
@@ -41,16 +41,12 @@ class Oracle(Stateful):
         raise NotImplementedError(f"{type(self).__name__} has no width")
 
     def estimate(self, context: Context) -> tuple[Tensor, Tensor]:
-        """`forward` and `width` together. Override it where they share work."""
+        """`forward` and `width` together, for optimism. Override it where that can be cheaper."""
         return self(context), self.width(context)
 
     def played(self, context: Context, action: Tensor) -> Tensor:
         """`forward` for one action a row, (B,). Override it where that saves work."""
         return pick(self(context), action)
-
-    def bonus(self, context: Context) -> Tensor:
-        """(B, K) what SquareCB's optimism multiplies: the width, or a cheaper stand-in for it."""
-        return self.width(context)
 
     def regret_bound(self, horizon: int) -> float:
         """Optional: its square-loss regret over `horizon` rounds, for rewards in [0, 1]."""

@@ -13,7 +13,7 @@ from torchcb.oracles.base import Oracle
 
 
 def predict(oracle: Oracle, context: Context, what: str = "__call__") -> Tensor:
-    """The oracle's means, or its "width" or "bonus", in eval mode."""
+    """The oracle's means, or its "width", in eval mode."""
     method = getattr(oracle, what)
     if oracle.self_contained:
         return method(context)
@@ -25,7 +25,7 @@ def estimate(oracle: Oracle, context: Context) -> tuple[Tensor, Tensor]:
     """The oracle's means and its widths, in eval mode."""
     if oracle.self_contained:
         return oracle.estimate(context)
-    return predict(oracle, context), predict(oracle, context, "bonus")
+    return predict(oracle, context), predict(oracle, context, "width")
 
 
 def teach(oracle: Oracle, context: Context, action: Tensor, reward: Tensor) -> None:

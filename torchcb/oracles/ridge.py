@@ -83,16 +83,16 @@ class Ridge(Oracle):
         """The root of the leverage, times the span of the rewards."""
         return self.leverage(context).sqrt_().mul_(self.rewards.span)
 
-    def bonus(self, context: Context) -> Tensor:
-        """With a model for each action, a typical row's width: its leverage is d / (n + d).
+    def estimate(self, context: Context) -> tuple[Tensor, Tensor]:
+        """With a model for each action, the width is a typical row's, whose leverage is d / (n + d).
 
         That keeps a seldom played action alive as the true width does, at no cost for each row.
         """
         if context.action_features is not None:
-            return self.width(context)
+            return super().estimate(context)
         plays = self.fit.gram[:, -1, -1]
         typical = (plays / self.fit.features + 1).rsqrt_().mul_(self.rewards.span)
-        return typical.expand(len(context), -1)
+        return self(context), typical.expand(len(context), -1)
 
     def regret_bound(self, horizon: int) -> float:
         """penalty + (D / 4) log(1 + T / penalty), with D weights in all.
