@@ -11,6 +11,8 @@ from torchcb.envs.action_sets import (
 )
 from torchcb.envs.base import Environment, Outcome, Rounds, Simulation
 from torchcb.envs.corrupted import Corrupted
+from torchcb.envs.drifting import Drifting
+from torchcb.envs.hard import Trap, Wheel
 from torchcb.envs.product import Product
 from torchcb.envs.synthetic import Clicks, Linear, Nonlinear
 from torchcb.envs.table import Table
@@ -18,6 +20,7 @@ from torchcb.envs.table import Table
 __all__ = [
     "Clicks",
     "Corrupted",
+    "Drifting",
     "Environment",
     "FiniteContexts",
     "Linear",
@@ -32,5 +35,7 @@ __all__ = [
     "Sphere",
     "Structured",
     "Table",
+    "Trap",
     "TwoSets",
+    "Wheel",
 ]

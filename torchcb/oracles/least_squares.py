@@ -64,17 +64,29 @@ class LeastSquares(Float64):
         products = torch.stack([torch.mm(group.t(), group) for group in groups])
         gram = self.gram.index_select(0, touched).add_(products[:, :d, :d])
         moment = self.moment.index_select(0, touched).add_(products[:, :d, d:width])
-        matrix = gram.clone()
-        matrix.diagonal(dim1=1, dim2=2).mul_(1 + jitter).add_(self.penalty)
-        factor, failed = torch.linalg.cholesky_ex(matrix)
-        if failed.any() or not math.isfinite(products.sum()):
+        if not (math.isfinite(products.sum()) and self._solve(touched, gram, moment, jitter)):
             raise ValueError(
                 f"x: expected numbers whose squares float64 can add up, got {rows.abs().max():.3g}"
             )
+
+    def change_basis(self, matrix: Tensor) -> None:
+        """Refit as if each row so far had been `matrix` (d, d) times what it was."""
+        every = torch.arange(self.models, device=matrix.device)
+        if not self._solve(every, matrix @ self.gram @ matrix.T, matrix @ self.moment, JITTER):
+            raise ValueError(f"matrix: expected modest numbers, got {matrix.abs().max():.3g}")
+
+    def _solve(self, touched: Tensor, gram: Tensor, moment: Tensor, jitter: float) -> bool:
+        """Give these models new sums. If one cannot be factorised, change none and say False."""
+        matrix = gram.clone()
+        matrix.diagonal(dim1=1, dim2=2).mul_(1 + jitter).add_(self.penalty)
+        factor, failed = torch.linalg.cholesky_ex(matrix)
+        if failed.any():
+            return False
         self.solution.index_copy_(0, touched, torch.cholesky_solve(moment, factor))
         self.gram.index_copy_(0, touched, gram)
         self.moment.index_copy_(0, touched, moment)
         self.factor.index_copy_(0, touched, factor)
+        return True
 
     def leverage(self, x: Tensor) -> Tensor:
         """x' V^-1 x under every model: (B, d) -> (B, M)."""

@@ -1,0 +1,128 @@
+"""Several oracles as one, mixed online by how well they have predicted."""
+
+from collections.abc import Sequence
+from itertools import combinations_with_replacement
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import one_hot
+
+from torchcb.core import Context, Float64, Spec, pick
+from torchcb.oracles.base import Oracle
+from torchcb.oracles.calls import estimate, predict, teach
+from torchcb.oracles.scales import RewardScale
+
+MAX_ORACLES = 8
+#: The candidate mixes have weights that are multiples of 1 / PARTS.
+PARTS = 6
+
+
+class Stacking(Float64):
+    """Exponential weights over the convex combinations of M predictors.
+
+    With C the predictors' (M, M) mean products of errors, a combination w has the mean squared
+    error w' C w. It is weighted by its Gaussian likelihood, with the least of those errors as
+    the variance, so no unit matters. Row t counts in proportion to t^2: learners improve.
+
+    Attributes:
+        weights: (M,) the weighted mean of the combinations.
+        error: The root mean squared error of the best one.
+    """
+
+    count: int
+    error: float
+    candidates: Tensor
+    products: Tensor
+    weights: Tensor
+
+    def __init__(self, predictors: int) -> None:
+        super().__init__()
+        picks = torch.tensor(list(combinations_with_replacement(range(predictors), PARTS)))
+        self.register_buffer("candidates", one_hot(picks).double().mean(1), persistent=False)
+        self.register_buffer("products", torch.zeros(predictors, predictors, dtype=torch.float64))
+        self.register_buffer("weights", self.candidates.mean(0))
+        self.register_number("count", 0)
+        self.register_number("error", 0.0)
+
+    def add(self, errors: Tensor) -> None:
+        """Learn from the (B, M) errors of predictions made before the rewards were seen."""
+        before, self.count = self.count, self.count + len(errors)
+        share = 1 - (before / self.count) ** 3
+        self.products = self.products.lerp(errors.T @ errors / len(errors), share)
+        losses = torch.linalg.vecdot(self.candidates @ self.products, self.candidates)
+        least = max(losses.min().item(), 0.0)
+        self.error = least**0.5
+        # The weights of the rows add up to count / 3 times that of the latest.
+        evidence = (losses / (least or 1e-300)).clamp(0, 1e6) * (-self.count / 6)
+        self.weights = evidence.softmax(0) @ self.candidates
+
+
+class Mixture(Oracle):
+    """A weighted mean of oracles. Each learns from every row, and `Stacking` weighs them.
+
+    Args:
+        spec: The problem's shape.
+        oracles: From 1 to 8 oracles.
+    """
+
+    spec: Spec
+
+    def __init__(self, spec: Spec, oracles: Sequence[Oracle]) -> None:
+        super().__init__(spec)
+        given = tuple(oracles) if isinstance(oracles, Sequence) else ()
+        if not (0 < len(given) <= MAX_ORACLES and all(isinstance(o, Oracle) for o in given)):
+            raise ValueError(f"oracles: expected 1 to {MAX_ORACLES} oracles, got {oracles!r:.60}")
+        self.oracles, self.members = given, nn.ModuleList(given)
+        self.self_contained = all(oracle.self_contained for oracle in given)
+        self.stacking, self.rewards = Stacking(len(given)), RewardScale(spec.reward_range)
+
+    def forward(self, context: Context) -> Tensor:
+        return self._stacked([predict(o, context) for o in self.oracles]) @ self.stacking.weights
+
+    def width(self, context: Context) -> Tensor:
+        """The weighted mean of the widths of those that have one, each at most the span."""
+        return self.estimate(context)[1]
+
+    def estimate(self, context: Context) -> tuple[Tensor, Tensor]:
+        means, widths = [], {}
+        for index, oracle in enumerate(self.oracles):
+            if oracle.offers("width"):
+                mean, widths[index] = estimate(oracle, context)
+            else:
+                mean = predict(oracle, context)
+            means.append(mean)
+        if not widths:
+            raise NotImplementedError("Mixture has no width, since none of its oracles has")
+        weights = self.stacking.weights[list(widths)] + 1e-9
+        capped = torch.stack(list(widths.values()), 2).double().clamp_max_(self.rewards.span)
+        return self._stacked(means) @ self.stacking.weights, capped @ (weights / weights.sum())
+
+    def offers(self, method: str) -> bool:
+        if method == "width":
+            return any(oracle.offers("width") for oracle in self.oracles)
+        return super().offers(method)
+
+    def update(self, context: Context, action: Tensor, reward: Tensor) -> None:
+        reward = self.check_feedback(context, action, reward)
+        if not len(context):
+            return
+        with torch.no_grad():
+            means = self._stacked([_played(oracle, context, action) for oracle in self.oracles])
+        for oracle in self.oracles:
+            teach(oracle, context, action, reward)
+        # Until two rewards differ, errors only show where each oracle happened to start.
+        if self.rewards.span:
+            self.stacking.add(means - reward.unsqueeze(1))
+        self.rewards.add(reward)
+
+    def _stacked(self, means: list[Tensor]) -> Tensor:
+        """(..., M), at most a span outside the rewards' range, so that no outlier swamps a mix."""
+        middle, reach = self.rewards.middle, 1.5 * self.rewards.span
+        stacked = torch.stack([mean.double() for mean in means], -1)
+        return stacked.clamp_(middle - reach, middle + reach)
+
+
+def _played(oracle: Oracle, context: Context, action: Tensor) -> Tensor:
+    if oracle.self_contained:
+        return oracle.played(context, action)
+    return pick(predict(oracle, context), action)

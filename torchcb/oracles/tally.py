@@ -1,0 +1,68 @@
+"""How often each action was offered and played, and the width that follows from that alone."""
+
+import torch
+from torch import Tensor
+
+from torchcb.core import Context, Float64, pick
+
+CAPACITY = 4096
+
+
+def neglect(
+    offered: Tensor, played: Tensor, actions: int | Tensor, noise: float, span: float
+) -> Tensor:
+    """sqrt(L) (noise / sqrt(n) + span / n), with n = played + 1 and L = log(1 + offered / K^2).
+
+    It has the form of a Bernstein bound. An action that is passed over grows wider until it is
+    tried; one that never comes back, and so is not worth learning about, stays at 0.
+    """
+    inverse = 1 / (played + 1)
+    return (offered / actions**2).log1p().sqrt() * (noise * inverse.sqrt() + span * inverse)
+
+
+class Tally(Float64):
+    """Counts for the 4,096 actions offered most often. An action with features is known by them."""
+
+    keys: Tensor  # (n,), sorted
+    counts: Tensor  # (n, 2): offered, played
+
+    def __init__(self, actions: int | None) -> None:
+        super().__init__()
+        self.actions = actions
+        self.register_resizable("keys", torch.zeros(1, dtype=torch.int64))
+        self.register_resizable("counts", torch.zeros(1, 2, dtype=torch.int64))
+
+    def forward(self, context: Context) -> tuple[Tensor, Tensor]:
+        """The (B, K) numbers of times that each action was offered, and played."""
+        keys = _keys(context, self.actions or 0).contiguous()
+        place = torch.searchsorted(self.keys, keys).clamp_max_(len(self.keys) - 1)
+        counts = self.counts[place] * (self.keys[place] == keys).unsqueeze(2)
+        offered, played = counts.double().unbind(2)
+        return offered, played
+
+    def add(self, context: Context, action: Tensor) -> None:
+        keys = _keys(context, self.actions or 0)
+        offered = keys.flatten() if context.mask is None else keys[context.mask]
+        sizes = len(self.keys), len(offered), len(action)
+        keys, places = torch.cat([self.keys, offered, pick(keys, action)]).unique(
+            return_inverse=True
+        )
+        old, *new = places.split(sizes)
+        counts = torch.stack([part.bincount(minlength=len(keys)) for part in new], 1)
+        counts[old] += self.counts
+        if len(keys) > CAPACITY:
+            kept = counts[:, 0].argsort(descending=True, stable=True)[:CAPACITY].sort().values
+            keys, counts = keys[kept], counts[kept]
+        self.keys, self.counts = keys, counts
+
+
+def _keys(context: Context, actions: int) -> Tensor:
+    """(B, K) integers: each action's index, or a hash of the bits of its features."""
+    if context.action_features is None:
+        return torch.arange(actions, device=context.device).expand(len(context), -1)
+    # Adding 0 turns -0.0 into 0.0. The products wrap around, and the shifts mix their high bits in.
+    bits = (context.action_features.double() + 0.0).view(torch.int64)
+    bits = bits + torch.arange(bits.shape[2], device=bits.device)
+    for _ in range(2):
+        bits = (bits ^ (bits >> 32)) * 0x2545F4914F6CDD1D
+    return bits.sum(2)
