@@ -17,7 +17,7 @@ pytestmark = [
 
 
 @pytest.fixture
-def cluster(monkeypatch):
+def cluster(request, monkeypatch):
     """Two nodes of one core each, which contact no address but 127.0.0.1."""
     with tempfile.TemporaryDirectory() as short:  # a socket's path has at most 107 bytes
         for name, value in {
@@ -38,7 +38,7 @@ def cluster(monkeypatch):
         nodes = Cluster(shutdown_at_exit=False, enable_token_auth=False)
         try:
             nodes.add_node(**node, include_dashboard=False, no_monitor=True)
-            nodes.add_node(**node)
+            nodes.add_node(**node, num_gpus=getattr(request, "param", 0))
             yield nodes
         finally:
             ray.shutdown()
@@ -79,6 +79,15 @@ def test_a_cluster_gives_the_local_results_though_its_driver_and_a_node_are_kill
         play(agents, out=gate.out, rounds=60, ray=cluster.address, workers=1)
     local = play({"good": torchcb.LinUCB}, out=gate.folder / "local", rounds=60, device="cpu")
     np.testing.assert_array_equal(caught.value.results.final()[:, 1:], local.final())
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("cluster", [1], indirect=True)
+def test_runs_go_to_the_node_with_a_gpu(cluster, tmp_path):
+    play = partial(torchcb.sweep, {"a": torchcb.LinUCB}, {"p": torchcb.envs.Linear}, 3, rounds=60)
+    remote = play(tmp_path / "remote", ray=cluster.address)
+    assert remote.settings["p", "a"]["device"] == "cuda"
+    np.testing.assert_array_equal(remote.final(), play(tmp_path / "local").final())
 
 
 def test_without_ray_it_says_what_to_install(gate, monkeypatch):

@@ -15,6 +15,7 @@ from torchcb.training.sweeps.statistics import mean_interval
 
 BOARD = "tensorboard"
 PARTS = ("mean", "low", "high")
+POINTS = 50
 
 
 def write_board(results: SweepResults) -> None:
@@ -39,21 +40,30 @@ def write_board(results: SweepResults) -> None:
             with closing(board.experiment):
                 board.experiment.add_custom_scalars({"Regret: mean and 95% interval": charts})
                 log_settings([board], settings, [f"final/{name}" for name in MEASURES])
-                for round, values in zip(curves.rounds.tolist(), lines, strict=True):
-                    board.log_metrics(dict(zip(charts[problem][1], values, strict=True)), round)
+                for point in _evenly(curves.rounds):
+                    values = dict(zip(charts[problem][1], lines[point], strict=True))
+                    board.log_metrics(values, int(curves.rounds[point]))
                 board.log_metrics(last, int(curves.rounds[-1]))
 
 
+def _evenly(rounds: np.ndarray) -> list[int]:
+    """Evenly spaced points. If most were early, TensorBoard would cut the end off as outliers."""
+    return np.unique(np.searchsorted(rounds, np.linspace(0, rounds[-1], POINTS))).tolist()
+
+
 def _aligned(results: SweepResults) -> dict[tuple[str, str], dict[str, Any]]:
-    """Settings with the same names and types throughout: TensorBoard takes one run's for all."""
+    """The settings that vary, alike in name and type: TensorBoard takes one run's for all."""
     rows = {
-        labels: {"problem": labels[0], "label": labels[1], "n": len(results[labels].seeds), **row}
-        for labels, row in results.settings.items()
+        labels: {"problem": labels[0], "label": labels[1], "n": len(results[labels].seeds)}
+        for labels in results.settings
     }
-    for name in dict.fromkeys(name for row in rows.values() for name in row):
-        if not all(type(row.get(name)) in (int, float) for row in rows.values()):
-            for row in rows.values():
-                row[name] = str(row.get(name, ""))
+    for name in dict.fromkeys(name for row in results.settings.values() for name in row):
+        column = [row.get(name, "") for row in results.settings.values()]
+        if not all(type(value) in (int, float) for value in column):
+            column = list(map(str, column))
+        if len(set(column)) > 1 or len(rows) == 1:
+            for row, value in zip(rows.values(), column, strict=True):
+                row[name] = value
     return rows
 
 

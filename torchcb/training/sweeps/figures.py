@@ -1,6 +1,7 @@
 """The figure of a sweep's regret curves."""
 
 import math
+import textwrap
 from typing import Any
 
 import numpy as np
@@ -50,7 +51,7 @@ def _draw(results: SweepResults, level: float, note: str) -> Figure:
             rounds, colour = np.append(0, curves.rounds), COLOURS[number % len(COLOURS)]
             axes.plot(rounds, band.mean, DASHES[number % len(DASHES)], color=colour, linewidth=1.2)
             axes.fill_between(rounds, band.low, band.high, color=colour, alpha=0.2, linewidth=0)
-        axes.set_title(problem, fontsize=9)
+        axes.set_title(textwrap.fill(problem, int(13 * width / columns)), fontsize=9)
         axes.set(xlim=(0, rounds[-1]), ylim=(0, None))
         axes.set_xlabel("Round" if place >= count - columns else "")
         axes.set_ylabel("" if place % columns else "Cumulative regret")
@@ -58,6 +59,7 @@ def _draw(results: SweepResults, level: float, note: str) -> Figure:
         for axis in (axes.xaxis, axes.yaxis):
             axis.set_major_locator(MaxNLocator(5, steps=[1, 2, 2.5, 5, 10]))
             axis.set_major_formatter(lambda x, _: EngFormatter(sep="")(x) if x >= 1 else f"{x:g}")
+    figure.align_ylabels()
     figure.legend(
         axes.lines,
         results.agents,

@@ -77,12 +77,15 @@ def summarise(
 
 
 def _shown(interval: Interval, cell: tuple[int, ...], sign: str = "") -> str:
-    """mean ± half-width, to two digits of the half-width, or to whole numbers if it has more."""
-    mean, half = interval.mean[cell], interval.high[cell] - interval.mean[cell]
+    """mean ± half-width, to two digits of the problem's widest, and at least one of its own."""
+    mean, halves = interval.mean[cell], interval.high - interval.mean
     if math.isnan(mean):
         return "none"
-    scale = half if half > 1e-9 * abs(mean) else abs(mean) / 100
-    places = max(0, 1 - math.floor(math.log10(scale))) if scale else 0
+    if (half := halves[cell]) > 1e-9 * abs(mean):
+        unit = min(half, np.nanmax(halves[cell[0]]) / 10)
+    else:
+        unit = abs(mean) / 1000 or 1
+    places = max(0, -math.floor(math.log10(unit)))
     return f"{mean:{sign},.{places}f}" + ("" if math.isnan(half) else f" ± {half:,.{places}f}")
 
 

@@ -40,18 +40,14 @@ def markdown(rows: Rows, caption: str) -> str:
 def latex(rows: Rows, caption: str) -> str:
     """A table environment, for the booktabs package."""
     escape = str.maketrans(LATEX)
-    cells = [
-        [
-            c.translate(escape) if i < NAMES else re.sub(r"-(?=\d)", "$-$", c.translate(escape))
-            for i, c in enumerate(row)
-        ]
-        for row in rows
-    ]
+    cells = [[cell.translate(escape) for cell in row] for row in rows]
+    for row in cells:
+        row[NAMES:] = [number.replace("-", "$-$") for number in row[NAMES:]]
     header, *body = (" & ".join(row) + r" \\" for row in _padded(cells))
     columns = "l" * NAMES + "r" * (len(rows[0]) - NAMES)
-    lines = [r"\begin{table}", r"\centering", rf"\caption{{{caption.translate(escape)}}}"]
-    lines += [rf"\begin{{tabular}}{{{columns}}}", r"\toprule", header, r"\midrule", *body]
-    return "\n".join([*lines, r"\bottomrule", r"\end{tabular}", r"\end{table}", ""])
+    lines = [r"\begin{table}", r"\centering", rf"\begin{{tabular}}{{{columns}}}", r"\toprule"]
+    lines += [header, r"\midrule", *body, r"\bottomrule", r"\end{tabular}"]
+    return "\n".join([*lines, rf"\caption{{{caption.translate(escape)}}}", r"\end{table}", ""])
 
 
 def csv_text(name: str) -> str:
