@@ -101,6 +101,14 @@ def test_bad_parts_are_refused(options, message):
         Log(None, [0, 1], [0, 1], **options)
 
 
+def test_json_lines_may_mix_numbers_and_texts_but_not_be_torn(tmp_path):
+    text = '{"action": 7, "reward": 1}\n{"action": "other", "reward": "0"}\n'
+    log = Log.from_file(written(tmp_path, text, "a.jsonl"), propensity=None)
+    assert (log.action_names, log.reward.tolist()) == (["7", "other"], [1, 0])
+    with pytest.raises(ValueError, match="not one whole JSON object"):
+        Log.from_file(written(tmp_path, text + '{"act', "b.jsonl"), propensity=None)
+
+
 def test_unused_columns_are_not_parsed(tmp_path):
     path = written(tmp_path, CSV.replace(",30,", ",3O,"))
     assert Log.from_file(path, features=["city"]).spec.features == 2

@@ -28,6 +28,7 @@ JSON: dict[str, Any] = {
 }
 CAUSES = {
     "not utf-8": "it is not UTF-8 text; save it as CSV in UTF-8, or as Parquet",
+    "Malformed JSON": "a line is not one whole JSON object, as JSON Lines requires",
     "Sniffed: false": "it is empty",
     "parsing dialect": "its lines do not fit one header; look for a title or blank lines "
     "above the header, a line of spaces, an unclosed quote, or mixed line endings",
@@ -44,8 +45,7 @@ def read_file(
     path = Path(path).expanduser()
     with _opened(path, auto_type_candidates=["BIGINT", "DOUBLE", "VARCHAR"]) as table:
         if choose is not None:
-            quoted = (name.replace('"', '""') for name in choose(table.columns))
-            table = table.project(", ".join(f'"{name}"' for name in quoted))
+            table = table.project(", ".join(map(_quoted, choose(table.columns))))
         columns: dict[str, Any] = table.fetchnumpy()
     if not len(next(iter(columns.values()))):
         raise ValueError(f"{path}: it has a header, but no rows")
@@ -74,7 +74,7 @@ def _opened(path: Path, **typing: Any) -> Iterator[Any]:
             if name.endswith((".parquet", ".pq")):
                 yield database.read_parquet(literal, hive_partitioning=False)
             elif name.endswith((".jsonl", ".ndjson", ".json")):
-                yield database.read_json(literal, **JSON)
+                yield _unquote_mixed(database.read_json(literal, **JSON))
             else:
                 table = database.read_csv(literal, header=True, **typing, **CSV)
                 names = table.columns
@@ -109,6 +109,17 @@ def read_openml(data_id: int) -> tuple[dict[str, np.ndarray], list[str], list[st
         targets = found.target.reshape(len(data), -1).T
         columns |= dict(zip(found.target_names, targets, strict=True))
     return columns, found.target_names, list(found.categories)
+
+
+def _quoted(name: str) -> str:
+    return '"' + name.replace('"', '""') + '"'
+
+
+def _unquote_mixed(table: Any) -> Any:
+    """DuckDB leaves a key that holds both numbers and texts as JSON, with its quotes."""
+    kinds = zip(map(_quoted, table.columns), map(str, table.types), strict=True)
+    cells = (f"{name} ->> '$' AS {name}" if kind == "JSON" else name for name, kind in kinds)
+    return table.project(", ".join(cells))
 
 
 def _refuse_repeated_names(path: Path, header: tuple[str | None, ...]) -> None:

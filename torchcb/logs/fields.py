@@ -75,7 +75,8 @@ def read_times(name: str, cells: np.ndarray) -> np.ndarray:
         return as_numbers(name, cells)
     column = parse(name, cells, categorical=True)
     seconds = np.array([_seconds(text) for text in column.categories or ()])[column.values]
-    column.refuse(np.isnan(seconds), "a number, or a date such as 2024-01-31 23:59:00")
+    advice = "; if the rows are already in order, drop the column"
+    column.refuse(np.isnan(seconds), "a number, or a date such as 2024-01-31 23:59:00", advice)
     return seconds
 
 
