@@ -16,6 +16,7 @@ from jsonargparse import ArgumentError, ArgumentParser, Namespace
 from torchcb import catalogue, oracles
 from torchcb.agents import SquareCB
 from torchcb.cli import train
+from torchcb.cli.components import PlainHelp
 from torchcb.core.checks import check_choice
 from torchcb.training import SweepError, sweep
 from torchcb.training.building import takes
@@ -27,6 +28,7 @@ from torchcb.training.sweeps.reporting import summarise
 #: Options of `torchcb train`, by name.
 Options = dict[str, Any]
 
+SHARED = ("rounds", "batch_size", "delay", "workers", "device", "ray")
 COLUMN_LISTS = ("rewards", "drop", "categorical")
 TABLE = ("label", *COLUMN_LISTS, "passes")
 #: The options that an entry of each kind may set.
@@ -42,6 +44,7 @@ def make_parser() -> ArgumentParser:
         "what is missing. Classes and their options are named as in torchcb train, and each may "
         "take several values: --oracle Ridge MLP --oracle.penalty 1 10 --agent.floor 0 0.01.",
         exit_on_error=False,
+        formatter_class=PlainHelp,
     )
     add = parser.add_argument
     add("--config", action="config", metavar="FILE", help="a YAML file of these options")
@@ -51,7 +54,8 @@ def make_parser() -> ArgumentParser:
     add("--env", **names, help="simulations to play")
     add("--seeds", type=int, default=10, metavar="N", help="play seeds 0 to N - 1")
     add("--rounds", type=int, metavar="N", help="at most; by default a table's rows, or 10000")
-    add("--batch-size", type=int, metavar="N", help="by default, 2%% of the rounds so far")
+    add("--batch-size", type=int, metavar="N", help="by default, 2% of the rounds so far")
+    add("--delay", type=int, default=0, metavar="N", help="rounds that a reward takes to arrive")
     add("--out", metavar="DIR", help="the sweep's folder; by default, a new one under runs/")
     add("--workers", type=int, metavar="N", help="runs at once; by default, one for each core")
     add("--device", default="auto", help="cpu or cuda; auto picks CUDA when present")
@@ -86,7 +90,7 @@ def main(arguments: list[str]) -> None:
         found = readers.map(train.problem_of, map(parse, problems.values()))
         played = dict(zip(problems, found, strict=True))
     out = Path(options.out) if options.out else new_folder("sweep")
-    shared = {name: options[name] for name in ("rounds", "batch_size", "workers", "device", "ray")}
+    shared = {name: options[name] for name in SHARED}
     try:
         results = sweep(makers, played, options.seeds, out, **shared)
     except KeyboardInterrupt:

@@ -126,6 +126,7 @@ def test_only_what_is_missing_is_played_again(sweep):
         {"problems": {"linear": partial(Linear, features=3, actions=3, noise=3)}},
         {"rounds": 40},
         {"batch_size": 15},
+        {"delay": {"linear": 10}},
     ],
 )
 def test_a_changed_setting_never_returns_the_old_result(sweep, change):

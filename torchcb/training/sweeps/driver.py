@@ -57,6 +57,7 @@ def sweep(
     *,
     rounds: Counts = None,
     batch_size: Counts = None,
+    delay: Counts = 0,
     workers: int | None = None,
     device: str = "auto",
     ray: str | None = None,
@@ -77,6 +78,7 @@ def sweep(
         rounds: The most to play: one number, or one for each problem's label. A shorter table is
             played to its end. By default, all of a table, or 10,000 of an endless environment.
         batch_size: One number, or one for each agent's label. By default, 2% of the rounds so far.
+        delay: The rounds that a reward takes to arrive: one number, or one for each problem.
         workers: How many runs to play at once, each on one thread. By default, one for each core.
         device: "cpu" or "cuda". By default, CUDA where there is one.
         ray: The address of a Ray cluster to play on, or "auto" for the one that this machine is in.
@@ -91,6 +93,7 @@ def sweep(
     check_choice("device", device, ["auto", "cpu", "cuda"])
     workers = None if workers is None else check_count("workers", workers)
     limits, sizes = _each("rounds", rounds, problems), _each("batch_size", batch_size, agents)
+    delays = _each("delay", delay, problems, minimum=0)
     players = {label: agent_part(label, maker) for label, maker in agents.items()}
     games = {label: problem_part(label, problems[label], limits[label]) for label in problems}
     parts = {part.digest: part for part in (*players.values(), *(p for p, _ in games.values()))}
@@ -100,11 +103,10 @@ def sweep(
         cells, release = [], version("torchcb")
         for problem, (game, total) in games.items():
             for agent, player in players.items():
-                shared = game.digest, player.digest, total, sizes[agent]
+                shared = game.digest, player.digest, total, sizes[agent], delays[problem] or 0
                 runs = [Run(*shared, seed, pool.device) for seed in seeds]
                 keys |= {run: Fingerprint((release, astuple(run))).digest for run in runs}
-                settings = game.settings | player.settings | {"rounds": total}
-                settings |= {"batch_size": sizes[agent] or "growing", "device": pool.device}
+                settings = game.settings | player.settings | runs[0].settings()
                 cell = {"problem": problem, "agent": agent, "settings": settings}
                 cells.append(cell | {"runs": [keys[run] for run in runs]})
         index = {"torchcb": release, "seeds": seeds, "cells": cells, "failures": {}}
@@ -168,8 +170,12 @@ def _check_seeds(seeds: Any, most: int) -> list[int]:
     return chosen
 
 
-def _each(name: str, counts: Counts, labels: Mapping[str, Any]) -> dict[str, int | None]:
+def _each(
+    name: str, counts: Counts, labels: Mapping[str, Any], minimum: int = 1
+) -> dict[str, int | None]:
     given = counts if isinstance(counts, Mapping) else dict.fromkeys(labels, counts)
     for label in given:
         check_choice(name, label, list(labels))
-    return {k: None if given.get(k) is None else check_count(name, given[k]) for k in labels}
+    return {
+        k: None if given.get(k) is None else check_count(name, given[k], minimum) for k in labels
+    }

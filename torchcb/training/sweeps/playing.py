@@ -6,6 +6,7 @@ import sys
 import time
 import traceback
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
@@ -15,9 +16,8 @@ from torchcb.training.building import build, build_agent
 from torchcb.training.module import BanditModule
 from torchcb.training.stream import GROWTH
 from torchcb.training.sweeps.parts import Part, shuffled
-from torchcb.training.sweeps.results import COLUMNS
 
-#: A (P, 6) array of `COLUMNS`, or the traceback of a run that failed.
+#: A (P, 6) array of the results' `COLUMNS`, or the traceback of a run that failed.
 Ending = np.ndarray | str
 
 
@@ -29,8 +29,19 @@ class Run:
     agent: str
     rounds: int
     batch_size: int | None
+    delay: int
     seed: int
     device: str
+
+    def settings(self) -> dict[str, Any]:
+        """What it adds to the settings of its problem and its agent."""
+        size = self.batch_size or "growing"
+        return {
+            "rounds": self.rounds,
+            "batch_size": size,
+            "delay": self.delay,
+            "device": self.device,
+        }
 
 
 def attempt(run: Run, problem: Part, agent: Part, gpu: int = 0) -> Ending:
@@ -54,7 +65,7 @@ def _play(run: Run, problem: Part, agent: Part, device: str) -> np.ndarray:
         env = build(pickle.loads(problem.payload), run.seed)
     assert isinstance(agent.payload, bytes)
     player = build_agent(pickle.loads(agent.payload), env.spec, run.rounds, run.seed)
-    module = BanditModule(player, env, run.rounds, run.batch_size)
+    module = BanditModule(player, env, run.rounds, run.batch_size, run.delay)
     module.counts_steps = False
     player.to(device)
     points, due, started, totals = [], 0, time.perf_counter(), module.totals
@@ -66,4 +77,4 @@ def _play(run: Run, problem: Part, agent: Part, device: str) -> np.ndarray:
             points.append(
                 (now, totals.regret, totals.reward, totals.oracle_loss, player.updates, seconds)
             )
-    return np.array(points, dtype=np.float64).reshape(-1, len(COLUMNS))
+    return np.array(points, dtype=np.float64)
