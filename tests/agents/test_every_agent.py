@@ -174,6 +174,14 @@ def test_stays_finite_on_constant_duplicate_and_huge_columns(name, device, strea
 
 
 @every_agent
+def test_takes_whole_numbers_after_floats(name, trained, sets):
+    agent, twin = trained(name, 25), trained(name, 25)
+    for one, features in ((agent, (4 * sets).round()), (twin, (4 * sets).round().long())):
+        one.learn(one.act(action_features=features), sets[:, 0, 0])
+    torch.testing.assert_close(*(one.probs(action_features=sets) for one in (agent, twin)))
+
+
+@every_agent
 def test_refuses_an_impossible_propensity(name, trained, sets, unchanged):
     agent = trained(name, 25)
     decision = agent.act(action_features=sets)

@@ -80,12 +80,15 @@ class Ascent(Stateful):
         context = cast(decision.context, dtype_of(self.module))
         given = context.x, context.action_features
         parts = [reward.new_empty(len(reward), 0) if part is None else part for part in given]
+        if isinstance(self.module, LinearLogits):  # for a user's module, integers may be tokens
+            parts = [part.to(self.module.weights.dtype) for part in parts]
         mask = context.mask
         if mask is None:
             mask = torch.ones_like(decision.probs, dtype=torch.bool)
         self.replay.add(*parts, mask, decision.action, decision.propensity, reward)
         self.rewards.add(reward)
         steps, self.credit = divmod(self.credit + len(reward), ROWS_PER_STEP)
+        self.ascent.zero_grad()
         with in_mode(self.module, training=True):
             for _ in range(steps if self.rewards.span else 0):
                 self._step(torch.randint(len(self.replay), (MINIBATCH,), device=reward.device))

@@ -82,7 +82,11 @@ class NeuralLinear(Oracle):
         if context.action_features is not None:
             played = pick(context.action_features, action).unsqueeze(1)
             action = torch.zeros_like(action)
-        x, played = (part.double() if part.is_floating_point() else part for part in (x, played))
+        x, played = (
+            # For a user's module, integers may be tokens.
+            part.double() if part.is_floating_point() or self.module is None else part
+            for part in (x, played)
+        )
         self._fit(self.head, x, played, action, reward)
         self.replay.add(x, played, action, reward)
         if self.replay.count - self.trained >= FRESH * len(self.replay):
