@@ -339,7 +339,7 @@ def test_bad_settings_are_refused(build, message):
 
 
 def test_refused_input_changes_nothing(unchanged):
-    agent, crowded = AGENTS["theory"](SPEC), Reduction(SPEC, floor=0.3)
+    agent, crowded = AGENTS["batched theory"](SPEC), Reduction(SPEC, floor=0.3)
     decision = agent.act(action_features=SETS[:2])
     with unchanged(agent), pytest.raises(ValueError, match="norms of at most 1,"):
         agent.act(action_features=2 * SETS)

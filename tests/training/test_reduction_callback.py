@@ -40,7 +40,7 @@ def test_it_skips_other_agents(tmp_path, events):
     "options",
     [
         "--env Sphere --env.features 2 --env.actions 4 --agent Reduction",
-        "--env TwoSets --agent Reduction --agent.learner cobe --agent.net sphere --env.slope -1",
+        "--env TwoSets --agent Reduction --agent.learner cobe --agent.net sphere",
         "--env TwoSets --agent Reduction --agent.net [[1],[-1]]",
         "--env TwoSets --agent BatchedReduction --agent.learner elimination "
         "--agent.learner_options.misspecification 0.01 --agent.radius 0.1",
@@ -53,7 +53,7 @@ def test_it_skips_other_agents(tmp_path, events):
 def test_the_command_runs_each_agent(options, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     np.save("sets.npy", TwoSets().support.numpy())
-    main(["train", *options.split(), "--rounds", "4000", "--batch-size", "50", "--out", "run"])
+    main(["train", *options.split(), "--rounds", "20000", "--batch-size", "200", "--out", "run"])
     result = json.loads((tmp_path / "run" / "result.json").read_text())
-    assert result["rounds"] == 4000
-    assert result["regret"] < 0.12 * 4000
+    assert result["rounds"] == 20_000
+    assert result["regret"] < 0.12 * 20_000

@@ -101,10 +101,15 @@ class BaseReduction(Agent):
         self.report(decision, reward)
         return self.replan()
 
-    def report(self, decision: Decision, reward: Tensor) -> None:
-        """Credit each reward to g(theta). Neither the context nor the action is read."""
+    def report(self, decision: Decision, reward: Tensor, frozen: bool = False) -> None:
+        """Credit each reward to g(theta). Neither the context nor the action is read.
+
+        Unless it is `frozen`, g first takes in the latest contexts.
+        """
         if missing := [name for name in EXTRAS if name not in decision.extras]:
             raise ValueError(f"decision: expected one that a reduction made, got no {missing[0]}")
+        if not frozen:
+            self.arm_set.refresh()
         usable = decision.extras["epoch"] == self.epoch
         theta, row, slot, tag, plan, _ = (decision.extras[name][usable] for name in EXTRAS)
         if len(theta):
@@ -137,6 +142,5 @@ class BaseReduction(Agent):
 
     def check_horizon(self, context: Context) -> None:
         if self.needs_horizon and (horizon := self.spec.horizon):
-            check_rows(
-                "round", context.round, context.round < horizon, f"below {horizon} (horizon)"
-            )
+            rounds = context.round
+            check_rows("round", rounds, rounds < horizon, f"below {horizon} (horizon)")

@@ -210,9 +210,7 @@ class Reduction(SetReduction):
         return schedules.next_phase(round, self.features) if self.restart else None
 
     def update(self, decision: Decision, reward: Tensor) -> bool:
-        if not self.restart:
-            self.arm_set.refresh()
-        self.report(decision, reward)
+        self.report(decision, reward, frozen=self.restart)
         if self.restart and self.learned + len(reward) >= schedules.next_epoch(self.learned):
             self.arm_set.refresh()
             self.begin(self.arm_set)
@@ -285,7 +283,6 @@ class BatchedReduction(SetReduction):
         return None if (end := self.next_boundary(rewards)) is None else end - rewards
 
     def update(self, decision: Decision, reward: Tensor) -> bool:
-        self.arm_set.refresh()
         self.report(decision, reward)
         rewards = self.learned + len(reward)
         if self.next_boundary(rewards) in (None, self.next_boundary(self.learned)):
