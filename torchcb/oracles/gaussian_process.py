@@ -1,5 +1,6 @@
 """Gaussian-process regression in bounded memory."""
 
+import math
 from collections.abc import Callable
 
 import torch
@@ -27,17 +28,19 @@ def squared_distances(a: Tensor, b: Tensor) -> Tensor:
     return norms.addmm_(a, b.T, alpha=-2).clamp_min_(0)
 
 
-def merge(rows: Tensor, counts: Tensor, cost: Tensor, size: int) -> tuple[Tensor, Tensor]:
-    """Reduce (n, d) rows, each the mean of `counts` (n,) others, to `size` such means.
+def merge(rows: Tensor, counts: Tensor, points: Tensor, size: int) -> tuple[Tensor, Tensor]:
+    """Reduce (n, p) rows, each the mean of `counts` (n,) others, to `size` such means.
 
-    `cost` (n, n) prices the merging of two rows. The rows that are cheapest to merge with an
-    earlier one each join their cheapest survivor. Totals and the overall mean are preserved.
+    Merging two rows has Ward's cost, |a - b|^2 / (1 / count + 1 / count), at their (n, d) points.
+    Those that are cheapest to merge with an earlier row each join their cheapest survivor.
+    The total count and the overall mean are preserved.
     """
+    cost = squared_distances(points, points).div_(1 / counts + 1 / counts.unsqueeze(1))
     later = torch.ones_like(cost, dtype=torch.bool).triu_()
     order = cost.masked_fill(later, torch.inf).amin(1).argsort(descending=True, stable=True)
     kept, moved = order[:size].sort().values, order[size:]
     host = cost[moved][:, kept].argmin(1)
-    members = one_hot(host, size).T * counts[moved]
+    members = one_hot(host, len(kept)).T * counts[moved]
     rows, shifts = rows[kept], rows[moved] - rows[kept[host]]
     counts = counts[kept] + members.sum(1)
     return rows + members @ shifts / counts.unsqueeze(1), counts
@@ -82,9 +85,11 @@ class GaussianProcess(Float64):
     def add(self, rows: Tensor, points: Tensor, embed: Callable[[Tensor], Tensor]) -> None:
         """Learn from (B, d + 1) rows, whose (B, d) points are `embed` of their first d columns."""
         if len(self.rows) + len(rows) > self.capacity:
+            size = math.ceil(self.capacity * KEPT)
             for chunk in torch.arange(len(rows), device=rows.device).split(self.capacity):
                 self._append(rows[chunk], points[chunk])
-                self._shrink(embed)
+                self.rows, self.counts = merge(self.rows, self.counts, self.points, size)
+                self.points = embed(self.rows[:, :-1])
             self._factorise()
             return
         known, cross = len(self.rows), self._whitened(matern(points, self.points))
@@ -102,20 +107,6 @@ class GaussianProcess(Float64):
     def _append(self, rows: Tensor, points: Tensor) -> None:
         self.rows, self.points = torch.cat([self.rows, rows]), torch.cat([self.points, points])
         self.counts = pad(self.counts, (0, len(rows)), value=1.0)
-
-    def _shrink(self, embed: Callable[[Tensor], Tensor]) -> None:
-        """Merge by Ward's cost, sparing rows whose targets differ or are unusual."""
-        size = max(1, int(self.capacity * KEPT))
-        if len(self.rows) <= size:
-            return
-        targets = self.rows[:, -1:] - self.rows[:, -1].mean()
-        targets = targets / (targets.max() - targets.min()).clamp_min(1e-300)
-        places = torch.cat([self.points, targets / 2], 1)
-        rarity, lightness = targets.abs() + 0.05, 1 / self.counts.unsqueeze(1)
-        cost = squared_distances(places, places).mul_((rarity + rarity.T).square_())
-        cost /= lightness + lightness.T
-        self.rows, self.counts = merge(self.rows, self.counts, cost, size)
-        self.points = embed(self.rows[:, :-1])
 
     def _factorise(self) -> None:
         self._solve(torch.linalg.cholesky(self._covariance(self.points, self.counts)))
