@@ -1,6 +1,7 @@
 """The torchcb command. It imports a subcommand, and so torch, only once one is named."""
 
 import argparse
+import gc
 import os
 import sys
 import sysconfig
@@ -8,6 +9,7 @@ import traceback
 from collections.abc import Sequence
 from importlib import import_module
 from pathlib import Path
+from types import ModuleType
 
 COMMANDS = {
     "train": "play an agent against a table or a simulation, with a live dashboard",
@@ -26,7 +28,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         commands.add_parser(name, help=purpose)
     command = parser.parse_args(arguments[:1]).command
     try:
-        import_module(f"torchcb.cli.{command}").main(arguments[1:])
+        _load(command).main(arguments[1:])
     except KeyboardInterrupt:
         return 130
     except Exception as error:
@@ -35,6 +37,19 @@ def main(argv: Sequence[str] | None = None) -> int:
         print(f"torchcb {command}: error: {_one_line(error)}", file=sys.stderr)
         return 1
     return 0
+
+
+def _load(command: str) -> ModuleType:
+    """Import it with the garbage collector off, which would spend a second on torch and Lightning.
+
+    Freezing then keeps the collector off those objects in forked workers and at exit.
+    """
+    gc.disable()
+    try:
+        return import_module(f"torchcb.cli.{command}")
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def _one_line(error: Exception) -> str:

@@ -1,6 +1,5 @@
 """torchcb sweep. Each of its agents and problems is read as options of `torchcb train`."""
 
-import gc
 import json
 import os
 import pkgutil
@@ -71,7 +70,6 @@ def make_parser() -> ArgumentParser:
 
 
 def main(arguments: list[str]) -> None:
-    gc.freeze()  # or each worker, and the exit, would go through all that was imported
     sys.path.insert(0, str(Path.cwd()))
     arguments, flags = split_grid(arguments)
     try:
