@@ -15,7 +15,7 @@ from torchcb.oracles.tally import Tally, neglect
 MAX_LINEAR = 256
 #: A column gets up to 4 cosines, and the network at most this many in all.
 MAX_COSINES = 128
-MARGIN, ERRORS, DOUBT, NOISE, SPAN = 0.1, 3.0, 0.6, 0.7, 1.0
+MARGIN, ERRORS, DOUBT, NOISE, SPAN = 0.05, 3.0, 0.6, 0.8, 0.5
 
 
 class Blend(Mixture):
@@ -31,6 +31,7 @@ class Blend(Mixture):
         lr: The network's learning rate.
         replays: The number of rows that the network trains on for each new row.
         seed: Fixes the network's initial weights and replayed rows.
+        half_life: As for `Ridge`. The kernel model cannot forget, and is then left out.
     """
 
     suggested_optimism = 1.0
@@ -43,20 +44,24 @@ class Blend(Mixture):
         lr: float = 0.01,
         replays: int = 24,
         seed: int = 0,
+        half_life: float | None = None,
     ) -> None:
         require_scorable("Blend", spec)
         oracles: list[Oracle] = []
         if (spec.size + 1) * (spec.action_features + 1) <= MAX_LINEAR:
-            oracles.append(ScaledRidge(spec))
+            oracles.append(ScaledRidge(spec, half_life=half_life))
         if columns := spec.size + spec.action_features:
-            options = {"frequencies": min(4, MAX_COSINES // columns), "seed": seed}
-            oracles.append(Kernel(spec, capacity=capacity))
+            options: dict = {"frequencies": min(4, MAX_COSINES // columns), "seed": seed}
+            options["half_life"] = half_life
+            if half_life is None:
+                oracles.append(Kernel(spec, capacity=capacity))
             oracles.append(
                 MLP(spec, hidden, "log", "adamw", lr, replays, 256, averaging=0.05, **options)
             )
         super().__init__(spec, oracles)
         self.capacity, self.hidden = check_count("capacity", capacity), tuple(hidden)
         self.lr, self.replays, self.seed = lr, replays, check_seed(seed)
+        self.half_life = half_life
         self.tally = Tally(spec.actions)
 
     def estimate(self, context: Context) -> tuple[Tensor, Tensor]:

@@ -31,6 +31,7 @@ class MLP(Neural):
         averaging: Predict with the mean weights of about this fraction of the steps so far,
             which allows a higher `lr`.
         seed: Fixes the initial weights and the replayed rows.
+        half_life: As for `Neural`. Weights are averaged over no longer than that.
     """
 
     module: "Perceptron"
@@ -48,6 +49,7 @@ class MLP(Neural):
         frequencies: int = 0,
         averaging: float = 0.0,
         seed: int = 0,
+        half_life: float | None = None,
     ) -> None:
         require_scorable("MLP", spec)
         hidden = tuple(check_count("hidden", width) for width in hidden)
@@ -55,7 +57,8 @@ class MLP(Neural):
         averaging = check_number("averaging", averaging, high=1)
         with seeded(check_seed(seed), "weights"):
             module = Perceptron(spec, hidden, frequencies, averaged=averaging > 0)
-        super().__init__(module, spec, loss, optimizer, lr, replays, minibatch, capacity, seed=seed)
+        training = loss, optimizer, lr, replays, minibatch, capacity
+        super().__init__(module, spec, *training, seed=seed, half_life=half_life)
         self.hidden, self.frequencies, self.averaging = hidden, frequencies, averaging
 
     def observe(self, x: Tensor | None, played: Tensor | None) -> None:
@@ -65,7 +68,8 @@ class MLP(Neural):
     def _step(self, device: torch.device, has_x: bool, has_features: bool) -> None:
         super()._step(device, has_x, has_features)
         if self.averaging:
-            steps = self.replay.count * self.replays / self.minibatch
+            rows = min(self.replay.count, self.half_life or math.inf)
+            steps = rows * self.replays / self.minibatch
             self.module.average(1 / (1 + self.averaging * steps))
 
     def _inputs(self, context: Context) -> tuple[Tensor | None, Tensor | None]:

@@ -13,6 +13,7 @@ from torchcb.core.checks import check_choice, check_count, check_number, check_s
 from torchcb.core.inputs import check_action
 from torchcb.oracles.base import Oracle
 from torchcb.oracles.calls import cast, dtype_of, in_mode
+from torchcb.oracles.forgetting import check_half_life, recency
 from torchcb.oracles.replay import Replay
 from torchcb.oracles.scales import RewardScale
 
@@ -50,6 +51,8 @@ class Neural(Oracle):
         rescale: Have the module predict rewards mapped to [0, 1] from their range so far.
             Turn it off for a module that already predicts in the reward's own unit.
         seed: Fixes the replayed rows, and dropout.
+        half_life: A row is replayed half as often for every so many rounds between its decision
+            and the latest one remembered. By default, all rows are replayed alike.
     """
 
     self_contained = True
@@ -68,6 +71,7 @@ class Neural(Oracle):
         capacity: int = 100_000,
         rescale: bool = True,
         seed: int = 0,
+        half_life: float | None = None,
     ) -> None:
         super().__init__(spec)
         if not isinstance(module, nn.Module):
@@ -79,11 +83,12 @@ class Neural(Oracle):
         self.lr = check_number("lr", lr, above=True)
         self.replays = check_count("replays", replays)
         self.minibatch = check_count("minibatch", minibatch, minimum=2)
-        self.capacity = capacity
+        self.capacity, self.half_life = capacity, check_half_life(half_life)
         self.register_number("seed", check_seed(seed))
         self.register_number("credit", 0)
         self.rewards = RewardScale(spec.reward_range if spec else None)
-        self.replay = Replay(capacity, "x", "played_features", "action", "reward")
+        dated = ["round"] if half_life else []
+        self.replay = Replay(capacity, "x", "played_features", "action", "reward", *dated)
         self.descent = _build_optimizer(optimizer, module, self.lr)
 
     @torch.no_grad()
@@ -108,10 +113,14 @@ class Neural(Oracle):
             absent if played is None else played,
             action if played is None else torch.zeros_like(action),
             reward,
+            *([context.round] if self.half_life else []),
         )
         self.rewards.add(reward)
         self.observe(x, played)
         steps, self.credit = divmod(self.credit + self.replays * len(reward), self.minibatch)
+        if self.half_life and steps:
+            rounds = self.replay[:][-1]
+            self._odds = recency(rounds, rounds.max(), self.half_life).cumsum_(0)
         self.descent.zero_grad()
         with (
             seeded(self.seed, "update", self.replay.count, device=context.device),
@@ -125,8 +134,12 @@ class Neural(Oracle):
         """A hook that sees each new row once, before the module trains on it."""
 
     def _step(self, device: torch.device, has_x: bool, has_features: bool) -> None:
-        rows = torch.randint(len(self.replay), (self.minibatch,), device=device)
-        x, played, action, target = self.replay[rows]
+        if self.half_life:
+            points = torch.rand(self.minibatch, dtype=torch.float64, device=device)
+            rows = torch.searchsorted(self._odds, points * self._odds[-1])
+        else:
+            rows = torch.randint(len(self.replay), (self.minibatch,), device=device)
+        x, played, action, target = self.replay[rows][:4]
         outputs = self._call(x if has_x else None, played if has_features else None)
         if self.rescale:
             target = ((target - self.rewards.middle) / (self.rewards.span or 1) + 0.5).clamp(0, 1)

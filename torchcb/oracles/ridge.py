@@ -23,16 +23,20 @@ class Ridge(Oracle):
         penalty: The weight of the squared norm. The default suits columns of unit scale.
         vaw: Predict as Vovk, Azoury and Warmuth do, counting the query among the rows. With
             `spec.reward_range`, its square-loss regret is O(d log T) on every sequence.
+        half_life: A row counts half as much for every so many rounds between its decision and
+            the latest one learned from. By default, nothing is forgotten.
     """
 
     spec: Spec
     self_contained = True
     suggested_optimism = 0.5  # lifts an untried action from the middle of the range to its top
 
-    def __init__(self, spec: Spec, penalty: float = 1.0, vaw: bool = False) -> None:
+    def __init__(
+        self, spec: Spec, penalty: float = 1.0, vaw: bool = False, half_life: float | None = None
+    ) -> None:
         require_scorable("Ridge", spec)
         super().__init__(spec)
-        self.penalty, self.vaw = penalty, vaw
+        self.penalty, self.vaw, self.half_life = penalty, vaw, half_life
         self.rewards = RewardScale(spec.reward_range)
         # The targets are (reward, 1). The fit is linear in them, so the fit to
         # reward - middle is at hand for any middle, and the order of the rows never matters.
@@ -41,6 +45,7 @@ class Ridge(Oracle):
             penalty,
             models=1 if spec.action_features else spec.actions or 1,
             targets=2,
+            half_life=half_life,
         )
 
     def forward(self, context: Context) -> Tensor:
@@ -64,10 +69,10 @@ class Ridge(Oracle):
             return
         x, targets = _inputs(context), _with_one(reward.unsqueeze(1))
         if context.action_features is None:
-            self.fit.add(x, targets, model=action)
+            self.fit.add(x, targets, model=action, rounds=context.round)
         else:
             played = pick(context.action_features, action).unsqueeze(1)
-            self.fit.add(_products(x, played), targets)
+            self.fit.add(_products(x, played), targets, rounds=context.round)
         self.rewards.add(reward)
 
     def leverage(self, context: Context) -> Tensor:
@@ -93,6 +98,9 @@ class Ridge(Oracle):
         plays = self.fit.gram[:, -1, -1]
         typical = (plays / self.fit.features + 1).rsqrt_().mul_(self.rewards.span)
         return self(context), typical.expand(len(context), -1)
+
+    def offers(self, method: str) -> bool:
+        return not (self.half_life and method == "regret_bound") and super().offers(method)
 
     def regret_bound(self, horizon: int) -> float:
         """penalty + (D / 4) log(1 + T / penalty), with D weights in all.

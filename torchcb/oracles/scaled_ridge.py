@@ -14,10 +14,11 @@ class ScaledRidge(Ridge):
     Args:
         spec: The problem's shape.
         penalty: The weight of the squared norm.
+        half_life: As for `Ridge`.
     """
 
-    def __init__(self, spec: Spec, penalty: float = 1.0) -> None:
-        super().__init__(spec, penalty)
+    def __init__(self, spec: Spec, penalty: float = 1.0, half_life: float | None = None) -> None:
+        super().__init__(spec, penalty, half_life=half_life)
         self.of_x, self.of_actions = _Basis(spec.size), _Basis(spec.action_features)
 
     def forward(self, context: Context) -> Tensor:
