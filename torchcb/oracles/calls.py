@@ -58,8 +58,12 @@ def in_mode(module: nn.Module, training: bool) -> Iterator[None]:
     for layer, _ in before if training else ():
         if {parameter.requires_grad for parameter in layer.parameters()} == {False}:
             layer.eval()
+    # Under the caller's autocast, cached casts of the weights would outlive each training step.
+    caching = torch.is_autocast_cache_enabled()
+    torch.set_autocast_cache_enabled(False)
     try:
         yield
     finally:
+        torch.set_autocast_cache_enabled(caching)
         for layer, mode in before:
             layer.training = mode
