@@ -41,7 +41,8 @@ def test_a_decision_gives_its_rows(stream):
     assert part.context.round.tolist() == [3, 1]
     assert torch.equal(part.action, decision.action[[3, 1]])
     assert part.extras["scores"].shape == (2, 3)
-    assert decision[4].probs.shape == (1, 3)
+    for index in (4, np.int64(4), torch.tensor(4)):
+        assert decision[index].probs.shape == (1, 3)
 
 
 def test_sampling_matches_the_probabilities_and_skips_zeros(stream):

@@ -4,6 +4,7 @@ Shape letters: B rounds, K actions, d' features of an action.
 """
 
 import math
+import operator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -144,7 +145,8 @@ class Decision:
 
     def __getitem__(self, rows: Rows | int) -> "Decision":
         """Some of the rounds, for rewards that arrive apart. One index gives a batch of one."""
-        rows = [rows] if isinstance(rows, int) else rows
+        if isinstance(rows, int) or getattr(rows, "ndim", None) == 0:
+            rows = [operator.index(rows)]  # type: ignore[arg-type]
         extras = {name: extra[rows] for name, extra in self.extras.items()}
         return Decision(
             self.context[rows], self.action[rows], self.propensity[rows], self.probs[rows], extras
