@@ -179,3 +179,20 @@ def test_an_openml_data_set(monkeypatch, tmp_path):
     monkeypatch.setattr("sklearn.datasets._openml.urlopen", urlopen)
     monkeypatch.setenv("SCIKIT_LEARN_DATA", str(tmp_path))
     assert_clean(Table.from_openml(9))
+
+
+def test_long_ids_stay_apart_as_labels(load):
+    ids = [2**60, 2**60 + 1, 2**60 + 5000]
+    assert Table(np.eye(3), ids).action_names == list(map(str, ids))
+    assert load("x,label\n" + "".join(f"1,{id}\n" for id in ids)).spec.actions == 3
+    with pytest.raises(ValueError, match="float64 holds exactly"):
+        load("x,label\n" + "".join(f"1,{1000 * id}\n" for id in ids))
+
+
+def test_a_missing_value_is_missing_in_a_list_of_texts_and_in_a_masked_array():
+    with pytest.raises(ValueError, match="a label, got an empty cell in row 2"):
+        Table(np.eye(3), ["a", np.nan, "b"])
+    schema = Table({"c": ["a", None, "1"]}, [0, 1, 2]).schema
+    assert torch.equal(schema.encode([{"c": "a"}, {"c": np.nan}, {"c": 1.0}]), torch.eye(3))
+    masked = np.ma.masked_equal([[1.0], [-999], [3]], -999)
+    assert Table(masked, [0, 1, 2]).schema.gaps == [0]

@@ -52,7 +52,10 @@ def as_columns(table: Any, role: str = "features") -> dict[str, np.ndarray]:
 
 
 def as_array(values: Any) -> np.ndarray:
-    return values.numpy(force=True) if isinstance(values, Tensor) else np.asanyarray(values)
+    array = values.numpy(force=True) if isinstance(values, Tensor) else np.asanyarray(values)
+    # Among texts, NumPy would spell a missing value as the text "nan", and 1 as "1.0".
+    mixed = array.dtype.kind == "U" and isinstance(values, list | tuple)
+    return np.array(values, dtype=object) if mixed else array
 
 
 def without_blank_rows(columns: dict[str, np.ndarray]) -> dict[str, np.ndarray]:

@@ -139,7 +139,7 @@ class Table(Environment):
         labels = None
         if label is not None:
             hidden.append(label := find(label, columns, "label"))
-            labels = parse(label, columns[label], label in categorical)
+            labels = _parse_labels(label, columns[label], label in categorical)
             if label not in categorical:
                 refuse_respellings(labels)
         features = {name: cells for name, cells in columns.items() if name not in hidden + paying}
@@ -176,7 +176,8 @@ class Table(Environment):
 
 
 def _encode(features: Any, categorical: Sequence[str], standardize: bool) -> Features | np.ndarray:
-    if not (isinstance(features, Mapping) or hasattr(features, "columns") or categorical):
+    named = isinstance(features, Mapping) or hasattr(features, "columns")
+    if not (named or categorical or np.ma.is_masked(features)):
         features = np.asarray(as_array(features))
         if features.ndim == 2 and features.dtype in (np.float32, np.float64) and len(features):
             return Features(features, standardize=standardize)
@@ -193,9 +194,18 @@ def _shape(array: np.ndarray) -> int | tuple[int, ...]:
     return array.shape[1] if array.ndim == 2 else array.shape[1:]
 
 
+def _parse_labels(name: str, cells: np.ndarray, categorical: bool = False) -> Column:
+    """Ids too long for float64 to tell apart are read as text."""
+    column = parse(name, cells, categorical)
+    long = np.abs(column.values) >= 2**53
+    if cells.dtype.kind == "f":
+        column.refuse(long, "a label that float64 holds exactly", "; start long ids with a letter")
+    return parse(name, cells, categorical=True) if long.any() else column
+
+
 def _classes(labels: Any) -> tuple[list[str], np.ndarray]:
     """The classes' names in sorted order, and each row's index into them."""
-    column = labels if isinstance(labels, Column) else parse("labels", as_array(labels))
+    column = labels if isinstance(labels, Column) else _parse_labels("labels", as_array(labels))
     column.refuse(column.missing(), "a label")
     values = np.unique(column.values)
     if not 2 <= len(values) <= min(MAX_ACTIONS, max(100, len(column.values) // 2)):
