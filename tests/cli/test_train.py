@@ -43,6 +43,10 @@ class Signalling(torchcb.oracles.MLP):
         super().update(context, action, reward)
         if int(os.environ.get("AT", -1)) in context.round:
             os.kill(os.getpid(), int(os.environ["SIGNAL"]))
+
+class Forgetful(torchcb.oracles.Ridge):
+    def __init__(self, spec, weight: float | None = 9.0):
+        super().__init__(spec, weight or 1.0)
 """
 
 
@@ -96,6 +100,14 @@ def test_resume_needs_only_the_folder_and_refuses_changes(capsys):
     assert train("--resume", "--rounds", "60") == train(*QUICK, "--rounds", "60", out="whole")
     assert main(["train", "--out", "out", "--resume", "--oracle.penalty", "2"]) == 1
     assert "agent.oracle.penalty is 2" in capsys.readouterr().err
+
+
+def test_resume_holds_your_own_class_to_options_that_it_does_not_keep(capsys):
+    own = [*QUICK, "--oracle", "own.Forgetful", "--oracle.weight", "null"]
+    train(*own)
+    assert train("--resume", "--rounds", "60") == train(*own, "--rounds", "60", out="whole")
+    assert main(["train", "--out", "out", "--resume", "--oracle.weight", "2"]) == 1
+    assert "agent.oracle.weight is 2" in capsys.readouterr().err
 
 
 def test_your_own_environment_and_agent():

@@ -110,7 +110,8 @@ def main(arguments: list[str]) -> None:
 def parse(arguments: list[str]) -> tuple[Namespace, dict[str, Any]]:
     """The options, and the config that repeats them. A resumed run's own config lies beneath."""
     try:
-        arguments = [*saved_config(arguments), *arguments]
+        saved = saved_config(arguments)
+        arguments = ["--config", str(saved), *arguments] if saved else arguments
         options = (parser := make_parser(oracles.default)).parse_args(arguments)
         if options.resume and options.out is None:
             raise ValueError("--resume: expected --out, the folder of the run to continue")
@@ -120,24 +121,39 @@ def parse(arguments: list[str]) -> tuple[Namespace, dict[str, Any]]:
                 raise ValueError(f"--oracle: {options.agent.class_path} takes no oracle")
     except ArgumentError as error:
         raise ValueError(error) from error
-    config = yaml.safe_load(parser.dump(options))
+    # False keeps an option that was set to null. Its keyword differs between versions.
+    config = yaml.safe_load(parser.dump(options, "yaml", False))
+    if saved:
+        refuse_other_options(saved, config)
     if options.data and not options.data.startswith(OPENML):
         config["data"] = str(Path(options.data).expanduser().absolute())
-    return options, {k: v for k, v in config.items() if k not in ("out", "resume")}
+    kept = {k: v for k, v in config.items() if v is not None and k not in ("out", "resume")}
+    return options, kept
 
 
-def saved_config(arguments: list[str]) -> list[str]:
-    """The --config of the run that is to be resumed, if it got as far as writing one."""
+def refuse_other_options(saved: Path, config: dict[str, Any]) -> None:
+    """A checkpoint knows only the options that a class keeps as attributes. The config has all."""
+    before = yaml.safe_load(saved.read_text("utf-8"))
+    for part, place in (("env", "env"), ("agent", "agent"), ("oracle", "agent.oracle")):
+        then, now = ((c.get(part) or {}).get("init_args", {}) for c in (before, config))
+        for name, value in then.items():
+            if now.get(name, value) != value:
+                change = f"{place}.{name} is {now[name]}"
+                raise ValueError(f"resume: {change}, but {saved.parent} was run with {value}")
+
+
+def saved_config(arguments: list[str]) -> Path | None:
+    """The config of the run that is to be resumed, if it got as far as writing one."""
     parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False, exit_on_error=False)
     parser.add_argument("--out")
     parser.add_argument("--resume", action="store_true")
     options, others = parser.parse_known_args(arguments)
     if options.resume and options.out:
         if (path := Path(options.out, CONFIG).expanduser()).is_file():
-            return ["--config", str(path)]
+            return path
         if not others:
             raise ValueError(f"--resume: there is no run in {options.out}")
-    return []
+    return None
 
 
 def agent_of(options: Namespace) -> partial:
