@@ -68,3 +68,13 @@ def test_several_processes_are_refused(tmp_path):
     module.trainer = trainer(tmp_path, devices=2, strategy="ddp")
     with pytest.raises(ValueError, match="one process, got 2"):
         module.setup("fit")
+
+
+def test_a_precision_that_would_round_the_rewards_is_refused(tmp_path):
+    with pytest.raises(ValueError, match="got bf16-true"):
+        trainer(tmp_path, precision="bf16-true").fit(make())
+
+
+def test_a_boundary_in_the_past_is_refused():
+    with pytest.raises(ValueError, match="a round after 10, got 10"):
+        len(RoundStream(Linear(2, 2), 20, boundary=lambda t: 10))

@@ -11,6 +11,7 @@ import torchcb
 from torchcb import SquareCB, train
 from torchcb.envs import Linear, Table
 from torchcb.oracles import MLP, Neural, Ridge
+from torchcb.training import Regret
 from torchcb.training.folder import RunFolder
 
 
@@ -117,3 +118,35 @@ def test_mistakes_are_refused_before_any_file_is_written(tmp_path):
 def test_an_agent_with_too_few_actions_is_refused(tmp_path):
     with pytest.raises(ValueError, match="the environment's 3 actions, got 2"):
         run(tmp_path, oracle=lambda spec: Neural(nn.Linear(4, 2)))
+
+
+def test_event_files_sort_in_the_order_of_the_attempts(tmp_path, events, monkeypatch):
+    for rounds, host in ((2, "b"), (4, "a")):
+        monkeypatch.setattr("socket.gethostname", lambda host=host: host)
+        run(tmp_path, rounds, resume=True)
+    assert [round for round, _ in events(tmp_path)["regret/recent"]] == [1, 2, 3, 4]
+
+
+def test_a_callback_replaces_the_default_of_its_class(tmp_path, events):
+    run(tmp_path, 20, callbacks=[Regret(every=5)])
+    assert [round for round, _ in events(tmp_path)["regret/recent"]] == [5, 10, 15, 20]
+
+
+def test_an_agent_that_moves_its_boundaries_plays_every_round(tmp_path):
+    class Wary(SquareCB):
+        def next_boundary(self, round):
+            return round + 1 if self.rounds > 5 else None
+
+    env = Linear(4, 3)
+    result = train(Wary(Ridge(env.spec)), env, 400, tmp_path, device="cpu")
+    assert result.rounds == result.updates == 400
+
+
+def test_a_trained_agent_refuses_a_table_that_is_encoded_otherwise(tmp_path):
+    first, second = (Table({"c": cells}, cells) for cells in (["a", "b"], ["b", "a"]))
+    agent = SquareCB(Ridge(first.spec))
+    for name in ("a", "b"):
+        train(agent, first, out=tmp_path / name, device="cpu")
+    with pytest.raises(ValueError, match="with categories"):
+        train(agent, second, out=tmp_path / "c", device="cpu")
+    assert agent.schema == first.schema

@@ -8,6 +8,7 @@ from lightning import LightningModule
 
 from torchcb.agents import Agent
 from torchcb.core import Decision, Stateful, pick
+from torchcb.data import Schema
 from torchcb.envs import Environment, Outcome, Rounds
 from torchcb.recipes import describe, flatten
 from torchcb.training.delay import Delay
@@ -86,10 +87,12 @@ class BanditModule(LightningModule, Stateful):
         self.delay = Delay(delay)
         self.automatic_optimization = False
         self._earlier_rounds = agent.rounds
-        agent.schema = env.schema or agent.schema
         horizon = agent.spec and agent.spec.horizon
         if agent.needs_horizon and horizon and self.stream.rounds > horizon:
             raise ValueError(f"rounds: expected at most the horizon, {horizon}, got {rounds}")
+        if agent.learned and agent.schema and env.schema:
+            _refuse_other_layout(agent.schema, env.schema)
+        agent.schema = env.schema or agent.schema
 
     def settings(self) -> dict[str, Any]:
         """All that decides the run but its length, as {"agent.oracle.lr": 0.001, ...}."""
@@ -109,6 +112,11 @@ class BanditModule(LightningModule, Stateful):
             raise ValueError(
                 "trainer: torchcb needs float64, so pass accelerator='cpu' or 'cuda', "
                 f"got {self.trainer.strategy.root_device.type}"
+            )
+        if self.trainer.precision in ("16-true", "bf16-true"):
+            raise ValueError(
+                "trainer: expected a precision that leaves rewards unrounded, such as bf16-mixed, "
+                f"got {self.trainer.precision}"
             )
 
     def train_dataloader(self) -> RoundStream:
@@ -152,6 +160,17 @@ class BanditModule(LightningModule, Stateful):
     def _boundary(self, round: int) -> int | None:
         boundary = self.agent.next_boundary(round + self._earlier_rounds)
         return boundary and boundary - self._earlier_rounds
+
+
+def _refuse_other_layout(learned: Schema, given: Schema) -> None:
+    """Each table fits its own encoding, and what an agent has learned holds only under one."""
+    for name in ("numbers", "gaps", "categories", "standardize", "actions"):
+        then, now = (repr(getattr(schema, name)) for schema in (learned, given))
+        if learned.columns and then != now:
+            raise ValueError(
+                f"env: expected the encoding that the agent learned under, with {name} {then:.80}, "
+                f"got {now:.80}; encode new rows with agent.schema, or set that to None"
+            )
 
 
 class _Clock(torch.optim.Optimizer):

@@ -86,6 +86,7 @@ class Recorder(Callback):
     def recording(self, progress: bool) -> Iterator[Dashboard]:
         """Open the logs, and write a checkpoint if the block ends without an error."""
         start, total = self.module.stream.position, self.module.stream.rounds
+        self.folder.await_new_second()
         self.dashboard = Dashboard(self.folder.path, first_round=start and start + 1)
         with (
             closing(self.dashboard.experiment),

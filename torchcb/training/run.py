@@ -100,8 +100,8 @@ def train(
         device: "cpu", "cuda" or "cuda:N". By default, CUDA where there is one.
         resume: Continue from the checkpoint in `out`, if one has been written. The settings must
             be the same, but `rounds` may be larger if the agent needs no horizon.
-        callbacks: Lightning callbacks to run after the default ones. A `PolicyRegret` among them
-            replaces the default one.
+        callbacks: Lightning callbacks to run after the default ones. One of a default's class,
+            such as `Regret(every=10)`, replaces it.
         checkpoint_every: Seconds between checkpoints.
         progress: Show a progress bar.
         config: What to write to config.yaml. By default, the run's settings.
@@ -113,9 +113,9 @@ def train(
     if resume and out is None:
         raise ValueError("resume: expected out, the folder of the run to continue, got none")
     folder = RunFolder(new_folder(type(env).__name__) if out is None else Path(out).expanduser())
-    callbacks = [*default_callbacks(), *callbacks]
-    *replaced, policies = (c for c in callbacks if isinstance(c, PolicyRegret))
-    callbacks = [callback for callback in callbacks if callback not in replaced]
+    given = {type(callback) for callback in callbacks}
+    callbacks = [*(c for c in default_callbacks() if type(c) not in given), *callbacks]
+    *_, policies = (c for c in callbacks if isinstance(c, PolicyRegret))
     recorder, stop = Recorder(module, folder, callbacks, target.type, every), StopOnSignal()
     with folder.claimed(resume), stop.deferring():
         if folder.checkpoint.exists():
@@ -157,7 +157,7 @@ def _fit(
             plugins=[LightningEnvironment()],  # one process, also inside a SLURM or MPI job
             logger=logger,
             callbacks=callbacks,
-            max_epochs=1,
+            max_epochs=-1,  # the stream's length is a guess if the agent moves its boundaries
             log_every_n_steps=1,
             enable_checkpointing=False,
             enable_model_summary=False,

@@ -54,6 +54,8 @@ class RoundStream:
         """Where the batch that begins at round `start` ends."""
         size = self.batch_size or max(1, min(start // GROWTH, self.cap))
         boundary = self.boundary and self.boundary(start)
+        if boundary is not None and boundary <= start:
+            raise ValueError(f"next_boundary: expected a round after {start}, got {boundary}")
         return min(start + size, self.rounds, boundary or self.rounds)
 
     def __iter__(self) -> Iterator[Rounds]:
