@@ -41,7 +41,8 @@ class SquareCB(RegressionAgent):
             the reward's unit. "theorem" is the value that the regret bound is proved for, and
             needs `spec.horizon` and `spec.reward_range`. Or a constant, or a function of t,
             the number of rewards learned plus one.
-        gamma_scale: The constant in front of the adaptive rule.
+        gamma_scale: The constant in front of the adaptive rule. By default, the oracle's
+            `suggested_gamma_scale`, which is 10 for most.
         optimism: Adds this multiple of the oracle's width to the scores.
             By default, its `suggested_optimism` with the adaptive gamma, and 0 with any other.
         floor: The least probability that an allowed action gets.
@@ -56,7 +57,7 @@ class SquareCB(RegressionAgent):
         self,
         oracle: Oracle,
         gamma: Gamma = "adaptive",
-        gamma_scale: float = 10.0,
+        gamma_scale: float | None = None,
         optimism: float | None = None,
         floor: float = 0.0,
         oracle_regret: float | None = None,
@@ -67,6 +68,8 @@ class SquareCB(RegressionAgent):
         super().__init__(oracle, floor, spec, seed)
         self.needs_fork |= callable(gamma)
         self.gamma, self.oracle_regret = gamma, oracle_regret
+        if gamma_scale is None:
+            gamma_scale = oracle.suggested_gamma_scale
         self.gamma_scale = check_number("gamma_scale", gamma_scale, above=True)
         if optimism is None:
             optimism = oracle.suggested_optimism if gamma == "adaptive" else 0.0

@@ -21,6 +21,8 @@ class Oracle(Stateful):
     self_contained = False
     #: The multiple of `width` that SquareCB adds to its scores, unless it is given another.
     suggested_optimism = 0.0
+    #: The constant of SquareCB's adaptive gamma. A width that explores well allows a larger one.
+    suggested_gamma_scale = 10.0
 
     def __init__(self, spec: Spec | None = None) -> None:
         super().__init__()

@@ -35,6 +35,7 @@ class Blend(Mixture):
     """
 
     suggested_optimism = 1.0
+    suggested_gamma_scale = 100.0
 
     def __init__(
         self,

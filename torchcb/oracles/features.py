@@ -10,7 +10,7 @@ from torchcb.oracles.scales import Standardize
 MAX_ROTATED = 128
 TAILS = 0.3
 #: A metric's power, the share of its function's own slopes, and the identity added to it.
-POWER, OWN, IDENTITY = 0.4, 0.4, 0.1
+POWER, OWN, IDENTITY = 0.4, 0.4, 0.04
 
 
 class Ranks(Float64):
@@ -45,7 +45,7 @@ def learn_metrics(slopes: Tensor, points: Tensor) -> Tensor:
 
     Each is a power of the function's average gradient outer product, as in recursive feature
     machines, shrunk towards that of all M, its own diagonal and the identity. It is scaled to
-    put two of the (n, d) `points` at a mean squared distance of 1.
+    put two of the (n, d) `points` at a mean squared distance of 4 / 3.
 
     (M, n, d) slopes at the points -> (M, d, d), or (M, d) weights for many columns.
     """
@@ -60,7 +60,7 @@ def learn_metrics(slopes: Tensor, points: Tensor) -> Tensor:
         metrics = vectors * values.unsqueeze(1) ** POWER
     centred = points - points.mean(0)
     spread = torch.stack([stretch(centred, metric).norm() for metric in metrics])
-    spread = torch.where(spread > 1e-9, spread * (2 / len(points)) ** 0.5, 1)
+    spread = torch.where(spread > 1e-9, spread * (1.5 / len(points)) ** 0.5, 1)
     return metrics / spread.view(-1, *[1] * (metrics.ndim - 1))
 
 
