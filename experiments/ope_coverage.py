@@ -132,13 +132,13 @@ def measure(case: Case, logs: int) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--logs", type=int, default=1000, help="simulated for each case")
-    parser.add_argument("--only", default="", help="the cases whose names contain this")
+    parser.add_argument("--only", nargs="+", default=[""], help="cases whose names start so")
     args = parser.parse_args()
     torch.set_num_threads(1)
     print("Coverage, and in brackets the median width over that of cressie_read.\n")
     print(f"| Case | Rows | Effective | {' | '.join(ESTIMATORS)} |\n{'|---' * 9}|")
     for name, case in CASES.items():
-        if args.only in name:
+        if name.startswith(tuple(args.only)):
             print(f"| {name} | {measure(case, args.logs)} |", flush=True)
 
 

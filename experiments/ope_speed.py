@@ -94,17 +94,21 @@ def print_file(rows: int) -> None:
 def print_ledger() -> None:
     """Each step makes 100 decisions and takes 100 rewards. Once the window fills, 100 expire."""
     spec, x, ones = torchcb.Spec(16, ACTIONS), torch.randn(100, 16), torch.ones(100)
-    print("| Pending | Microseconds a decision, from act to learn | Bytes each |\n|---|---|---|")
+    print("| Pending | Microseconds a decision, from act to learn | Peak MB | Checkpoint, s |")
+    print("|---|---|---|---|")
+    before = peak_megabytes()
     for pending in (10**4, 10**5, 10**6):
-        agent, before = torchcb.SquareCB(torchcb.oracles.Ridge(spec)), peak_megabytes()
-        ledger = torchcb.Ledger(agent, window=(steps := pending // 100))
-        for now in range(steps + 1000):
-            if now == steps:
-                start = time.perf_counter()
-            ledger.reward(ledger.act(x, now=now)[0], ones, now=now)
-        each, size = (time.perf_counter() - start) * 10, (peak_megabytes() - before) * 2**20
-        print(f"| {len(ledger):,} | {each:.1f} | {size / pending:,.0f} |")
-        del ledger
+        agent, steps = torchcb.SquareCB(torchcb.oracles.Ridge(spec)), pending // 100
+        with tempfile.TemporaryDirectory() as folder:
+            ledger = torchcb.Ledger(agent, steps, folder, checkpoint_every=3600)
+            for now in range(steps + 1000):
+                if now == steps:
+                    start = time.perf_counter()
+                ledger.reward(ledger.act(x, now=now)[0], ones, now=now)
+            end, size = time.perf_counter(), peak_megabytes() - before
+            ledger.close()
+            each, saving = (end - start) * 1e6 / 100_000, time.perf_counter() - end
+        print(f"| {len(ledger):,} | {each:.0f} | {size:,.0f} | {saving:.2f} |")
 
 
 def main() -> None:

@@ -92,6 +92,15 @@ def test_it_says_when_the_target_plays_what_the_logger_could_not(told):
     assert all(found[name].high - found[name].low > 0.39 for name in UNBIASED)
 
 
+@pytest.mark.parametrize("guess", [0.0, 0.3, 1.0])
+def test_no_model_can_vouch_for_an_action_that_was_never_played(guess):
+    log = simulate(logger=[0.5, 0.25, 0.25, 0])[0]
+    found = evaluate(log, [0.2, 0.2, 0.2, 0.4], [0.9, 0.1, 0.5, guess])
+    for name in ("dr", "sndr"):  # each played action's mean is 0.5
+        assert 0.2 < found[name].low < 0.3
+        assert 0.7 < found[name].high < 0.8
+
+
 def test_a_deterministic_logger_supports_nothing_else():
     action = torch.arange(100) % 2
     found = evaluate(Log(None, action, action, torch.ones(100)), "uniform")

@@ -3,8 +3,6 @@
 import math
 from typing import Any
 
-from torch import Tensor
-
 from torchcb.agents import Agent
 from torchcb.core import Spec
 from torchcb.core.checks import check_number, check_range, check_seed
@@ -73,6 +71,7 @@ class _Judge:
         self.low, self.high = bounds or (least, most)
         self.logged, self.spread = rows.reward.mean().item(), rows.reward.std().item()
         self.mean, self.largest = weight.mean().item(), weight.max().item()
+        self.ips = estimators.ips(weight, rows.reward).item()
         self.error = weight.std().item() / math.sqrt(len(weight)) + 1e-9
         self.effective = estimators.effective_sample_size(weight).item() if self.largest else 0.0
         self.unusual = min(
@@ -82,16 +81,16 @@ class _Judge:
     def evaluation(self, switch: float, shrinkage: float) -> Evaluation:
         rows, weight, reward = self.rows, self.rows.weight, self.rows.reward
         estimates, lifts = {}, {}
-        estimates["ips"], _ = self.weighted(estimators.ips(weight, reward), 0.0)
-        value = estimators.snips(weight, reward)
-        estimates["snips"], lifts["snips"] = self.weighted(value, value.item(), normalised=True)
+        estimates["ips"], _ = self.weighted(self.ips)
+        value = estimators.snips(weight, reward).item()
+        estimates["snips"], lifts["snips"] = self.weighted(value, normalised=True)
         if rows.predicted is not None and rows.direct is not None:
             parts = weight, reward - rows.predicted, rows.direct
             estimates["dm"] = Estimate(rows.direct.mean().item())
-            estimates["dr"], _ = self.weighted(estimators.doubly_robust(*parts), rows.predicted)
-            value = estimators.self_normalised_dr(*parts)
-            baseline = rows.predicted + (value - rows.direct.mean())
-            estimates["sndr"], lifts["sndr"] = self.weighted(value, baseline, normalised=True)
+            value = estimators.doubly_robust(*parts).item()
+            estimates["dr"], _ = self.weighted(value, modelled=True)
+            value = estimators.self_normalised_dr(*parts).item()
+            estimates["sndr"], lifts["sndr"] = self.weighted(value, modelled=True, normalised=True)
             estimates["switch_dr"] = Estimate(estimators.switch_dr(*parts, switch).item())
             estimates["shrinkage_dr"] = Estimate(estimators.shrinkage_dr(*parts, shrinkage).item())
         estimates["cressie_read"] = self.cressie_read(estimates["snips"])
@@ -105,26 +104,29 @@ class _Judge:
         )
 
     def weighted(
-        self, value: Tensor, baseline: float | Tensor, normalised: bool = False
+        self, centre: float, modelled: bool = False, normalised: bool = False
     ) -> tuple[Estimate, Estimate]:
-        """An estimate that varies as mean(v + w (r - baseline)), and if `normalised`, its lift.
+        """An estimate with its interval, and if it is `normalised`, its lift.
 
-        v is the model's direct term where the baseline is a model's, and otherwise constant.
+        It varies as the mean of v + w (r - baseline) does. The baseline is the model's prediction,
+        or 0; normalising adds the weighted mean of the residuals to it.
         """
-        rows, centre = self.rows, value.item()
+        rows = self.rows
         if math.isnan(centre):
             return Estimate(None), Estimate(None)
         if self.low == self.high or not self.largest:
             return Estimate(centre), Estimate(centre - self.logged)
+        predicted, direct = (rows.predicted, rows.direct) if modelled else (None, None)
+        residual = rows.reward if predicted is None else rows.reward - predicted
+        shift = estimators.snips(rows.weight, residual).item() if normalised else 0
         scale = 1 / self.mean if normalised else 1
-        terms = (rows.reward - baseline).mul_(rows.weight).mul_(scale)
-        if isinstance(baseline, Tensor) and rows.direct is not None:
-            terms += rows.direct
-            errors = self.low - baseline.max().item(), self.high - baseline.min().item()
-        else:
-            errors = self.low - float(baseline), self.high - float(baseline)
-        surprise = errors[0] * self.largest * scale, errors[1] * self.largest * scale
-        down, up = self.allowance(errors)
+        terms = (residual - shift).mul_(rows.weight).mul_(scale)
+        if direct is not None:
+            terms += direct
+        least, most = (end + shift for end in (rows.extremes if modelled else (0, 0)))
+        heaviest = self.largest * scale
+        surprise = heaviest * (self.low - most), heaviest * (self.high - least)
+        down, up = self.allowance(centre, least, most)
         low, high = padded_interval(centre, terms, surprise, self.confidence)
         estimate = Estimate(centre, *self.clipped(low + down, high + up))
         if not normalised:
@@ -133,18 +135,20 @@ class _Judge:
         ends = self.clipped(low + down, high + up)
         return estimate, Estimate(centre - self.logged, *(end - self.logged for end in ends))
 
-    def allowance(self, errors: Interval) -> Interval:
-        """How far the target's probability that the log did not reach could move an estimate.
+    def allowance(self, value: float, least: float, most: float) -> Interval:
+        """How far the target's probability that the log did not reach could move `value`.
 
         Where the weights fall short of 1 by more than chance explains, or the logger could not
         play an action, that probability may earn anything. A smaller shortfall is given rewards
-        within a standard deviation.
+        within a standard deviation. IPS credits it with nothing, and any other estimator with
+        its baseline, which lies from `least` to `most`.
         """
         short = max(1 - self.mean, 0)
         unknown = max(self.rows.unsupported, short if short > SUSPECT * self.error else 0)
+        credit = min(max((value - self.ips) / (max(unknown, short) or 1), least), most)
         down, up = (
             unknown * reach + max(short - unknown, 0) * min(reach, self.spread)
-            for reach in (max(-errors[0], 0), max(errors[1], 0))
+            for reach in (max(credit - self.low, 0), max(self.high - credit, 0))
         )
         return -down, up
 

@@ -108,7 +108,7 @@ def _dense(cell: np.ndarray | list | None) -> np.ndarray:
     if isinstance(cell, np.ma.MaskedArray) and np.ma.is_masked(cell):
         raise ValueError
     array = np.asarray(() if cell is None else cell)
-    return np.stack(list(map(_dense, array))) if array.dtype == object else array
+    return np.stack(list(map(_dense, array))) if array.dtype == object and len(array) else array
 
 
 def _distinct(numbers: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

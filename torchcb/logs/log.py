@@ -163,8 +163,9 @@ class Log:
     def __len__(self) -> int:
         return len(self.reward)
 
-    def __getitem__(self, rows: Rows) -> Self:
+    def __getitem__(self, rows: Rows | int) -> Self:
         """Some of the rows, with the whole log's encoding and actions."""
+        rows = [rows] if isinstance(rows, int) else rows
         part, chosen = copy.copy(self), rows if isinstance(rows, slice) else as_array(rows)
         for name in ("action", "reward", "propensity", "time", "_x", *MATRICES):
             setattr(part, name, take(getattr(self, name), rows))

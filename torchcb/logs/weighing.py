@@ -1,5 +1,6 @@
 """One walk through a log, which leaves a few numbers for each row."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -28,6 +29,7 @@ class Weighed:
         reward: (n,) the rewards.
         predicted: (n,) the model's prediction for the logged action; None without a model.
         direct: (n,) the mean of its predictions under the target.
+        extremes: Its lowest and highest prediction for any action.
         unsupported: The target's mean probability on actions that the logger could not play.
             Where the log does not say, those are the actions that it never shows.
     """
@@ -36,6 +38,7 @@ class Weighed:
     reward: Tensor
     predicted: Tensor | None
     direct: Tensor | None
+    extremes: tuple[float, float]
     unsupported: float
 
 
@@ -49,6 +52,7 @@ def weigh(log: Log, target: Any, model: Any, seed: int) -> Weighed:
     weight, unsupported = torch.empty_like(log.reward), 0.0
     predicted, direct = (torch.empty_like(weight) if oracle else None for _ in range(2))
     never = torch.bincount(log.action, minlength=len(log.action_names)) == 0
+    least, most = math.inf, -math.inf
     ones = weight.new_ones(len(never))
     for rows, part in log.tiles():
         probs = policy(rows, part).double()
@@ -63,10 +67,11 @@ def weigh(log: Log, target: Any, model: Any, seed: int) -> Weighed:
             unsupported += ((probs * barred) @ ones / total).sum().item()
         if oracle and predicted is not None and direct is not None:
             means = oracle(rows, part).double()
+            least, most = min(least, means.min().item()), max(most, means.max().item())
             predicted[rows], direct[rows] = pick(means, part.action), (probs * means) @ ones / total
     if direct is not None:
         check_finite("model", direct)
-    return Weighed(weight, log.reward, predicted, direct, unsupported / len(log))
+    return Weighed(weight, log.reward, predicted, direct, (least, most), unsupported / len(log))
 
 
 def _barred(log: Log, never: Tensor) -> Tensor | None:
