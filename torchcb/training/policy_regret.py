@@ -1,5 +1,7 @@
 """The callback that measures regret against the best policy of a finite class."""
 
+import torch
+
 from torchcb.agents import PolicyClass
 from torchcb.core import pick
 from torchcb.training.module import BanditModule, Step
@@ -45,4 +47,4 @@ class PolicyRegret(Monitor):
         parts = [part for part in (self.total, self.recent) if part]
         if not parts or sum(part["rounds"] for part in parts) != rounds:
             return None
-        return max(sum(part["leads"] for part in parts).tolist())
+        return torch.stack([part["leads"] for part in parts]).sum(0).max().item()
