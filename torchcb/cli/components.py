@@ -7,6 +7,7 @@ from functools import partial
 from jsonargparse import ArgumentParser, DefaultHelpFormatter, Namespace
 
 from torchcb import catalogue
+from torchcb.training.building import build
 
 #: The command passes these itself, to each class that takes them.
 SUPPLIED = {"spec", "seed", "oracle"}
@@ -37,7 +38,12 @@ def add_component(parser: ArgumentParser, name: str, kind: type, default: type |
     )
 
 
-def maker_of(choice: Namespace) -> partial:
-    """The chosen class, with the chosen options."""
-    options = choice.get("init_args", Namespace()).as_dict() | choice.get("dict_kwargs", {})
-    return partial(pkgutil.resolve_name(choice.class_path), **options)
+def maker_of(choice: Namespace | dict) -> partial:
+    """The chosen class, with the chosen options. An option that is itself a class is built."""
+    choice = choice.as_dict() if isinstance(choice, Namespace) else choice
+    options = choice.get("init_args", {}) | choice.get("dict_kwargs", {})
+    for name, value in options.items():
+        if isinstance(value, dict) and "class_path" in value:
+            # With a fixed seed, or a sweep would take each random start for a new agent.
+            options[name] = build(maker_of(value), seed=0)
+    return partial(pkgutil.resolve_name(choice["class_path"]), **options)
