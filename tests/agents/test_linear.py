@@ -2,6 +2,7 @@ from functools import partial
 
 import pytest
 import torch
+from torch.nn.functional import pad
 
 import torchcb
 from torchcb import LinTS, LinUCB, Spec
@@ -60,6 +61,18 @@ def test_lints_plays_each_action_with_its_posterior_probability():
     agent.oracle.update(context, torch.tensor([0, 1, 1, 1]), [1, 0, 0, 0])
     lead = torch.tensor((0.75 - 0.125) / (3 / 16 * (1 / 2 + 1 / 4)) ** 0.5)
     assert agent.probs(context)[0, 0] == pytest.approx(torch.special.ndtr(lead).item(), abs=0.005)
+
+
+def test_lints_draws_follow_the_oracle_s_layout_of_action_features(stream):
+    agent = LinTS(Spec(2, 2, 3), scale=1, draws=100_000)
+    x, actions = torch.randn(9, 2, generator=stream), torch.randn(9, 2, 3, generator=stream)
+    decision = agent.act(x, actions)
+    agent.learn(decision, torch.randn(9, generator=stream))
+    gaps = pad(actions[:, 0] - actions[:, 1], (0, 1))
+    rows = (pad(x, (0, 1), value=1)[:, :, None] * gaps[:, None]).flatten(1)
+    means, errors = agent.oracle(decision.context), agent.oracle.fit.leverage(rows)[:, 0].sqrt()
+    expected = torch.special.ndtr((means[:, 0] - means[:, 1]) / (agent.deviation * errors))
+    torch.testing.assert_close(agent.probs(x, actions)[:, 0], expected, atol=0.006, rtol=0)
 
 
 def test_the_ellipsoid_holds_theta_in_every_round(stream):

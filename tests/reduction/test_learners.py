@@ -51,6 +51,13 @@ def test_without_noise_the_fit_is_exact(stream):
     torch.testing.assert_close(learner.fit.solution[0, :2, 0], THETA)
 
 
+def test_n_draws_from_the_design_leave_leverages_near_g_over_n(stream):
+    learner = started(PhasedElimination("worst_case"))
+    pull(learner, learner.plan(Arms.listing(ARMS), None), 10_000, stream, noisy(stream))
+    largest = learner.fit.leverage(learner.points).max().item()
+    assert largest == pytest.approx(learner.max_leverage / 10_000, rel=0.05)
+
+
 def test_worst_case_widths_keep_the_best_arm_and_no_bad_one():
     for seed in range(20):
         learner, stream = started(PhasedElimination("worst_case")), generator(seed)
@@ -106,6 +113,11 @@ def test_arms_whose_error_is_vacuous_eliminate_nothing(stream):
 def test_cobe_s_weights():
     assert cobe_weights(4).tolist() == [9 / 16, 1 / 4, 1 / 8, 1 / 16]
     assert cobe_weights(1).tolist() == [1]
+
+
+@pytest.mark.parametrize(("caution", "guess"), [(1, 2 * 512), (0.05, 2 * 16)])
+def test_cobe_s_first_guess_is_near_caution_times_the_root_of_the_horizon(caution, guess):
+    assert started(COBE(caution=caution)).diagnostics()["corruption"] == guess
 
 
 def test_cobe_s_test_fires_only_against_the_more_trusting_learner():
@@ -169,6 +181,7 @@ def test_ucb_climbs_to_the_arm_that_a_full_search_finds(stream):
         (lambda: PhasedElimination("narrow"), "widths"),
         (lambda: PhasedElimination(corruption=-1), "corruption"),
         (lambda: ArmThompson(scale=0), "scale"),
+        (lambda: ArmThompson(paced="no"), "paced"),
         (lambda: ArmUCB(steps=0), "steps"),
         (lambda: COBE(ArmUCB()), "base"),
     ],

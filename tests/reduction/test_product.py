@@ -83,5 +83,7 @@ def test_what_it_cannot_play_is_refused():
         ProductReduction(Product(100).spec, "elimination")
     with pytest.raises(ValueError, match="needs coordinates"):
         ProductReduction(Spec(2, 3))
-    with pytest.raises(ValueError, match="mask: expected none"):
+    with pytest.raises(ValueError, match="floor: ProductReduction expected 0"):
+        ProductReduction(SPEC, floor=0.1)
+    with pytest.raises(ValueError, match="mask: ProductReduction expected none"):
         ProductReduction(SPEC).act(choices=CHOICES, mask=[True, True, False])

@@ -124,7 +124,6 @@ def test_on_ties_the_mean_played_action_is_the_arm_that_is_credited(listed, stre
     mask = torch.rand(500, 4, generator=stream).argsort(1) != 0
     theta = torch.tensor([[1.0, 1.0, 0.0]])
     agent = Reduction(SPEC, Fixed(theta), net=theta if listed else None).to(device)
-    agent.learner.fixed = Plan(theta.to(device))
     decision = agent.act(action_features=sets, mask=mask)
     agent.learn(decision, torch.zeros(500))
     played = sets[torch.arange(500), decision.action.cpu()].mean(0)
@@ -258,6 +257,15 @@ def test_a_batch_s_rewards_change_no_action_in_it(learner):
         agent.act(action_features=SETS)
 
 
+def test_a_plan_is_copied_whatever_its_dtypes(unchanged):
+    rows, tags = torch.tensor([3, 5]), torch.tensor([7, 8])
+    agent = Reduction(SPEC, Fixed(rows, np.float32([1, 2]), tags), NET)
+    with unchanged(agent):
+        rows.zero_(), tags.zero_()
+    shares = agent.mixture.probability(agent.mixture.mass)
+    assert shares.tolist() == pytest.approx([1 / 3, 2 / 3], abs=1e-12)
+
+
 def test_late_rewards_are_used_or_counted():
     default, phased = Reduction(SPEC), AGENTS["theory"](SPEC)
     for agent in (default, phased):
@@ -319,9 +327,12 @@ def test_it_keeps_exploring_while_rewards_are_equal(play):
         (lambda: Reduction(SPEC, "thompson", theory=True), "learner: expected one of"),
         (lambda: Reduction(SPEC, learner_options={"size": 1}), "expected one of scale, draws"),
         (lambda: Reduction(SPEC, ArmUCB(), learner_options={"scale": 1}), "expected none with"),
+        (lambda: Reduction(SPEC, Reduction(SPEC).learner), "that another agent uses"),
         (lambda: KnownReduction(SPEC, "absent.npy"), "support: expected a .npy file"),
         (lambda: Reduction(SPEC, net="sparse"), "net: expected"),
         (lambda: Reduction(SPEC, net=torch.ones(5, 2)), "net: expected shape"),
+        (lambda: Reduction(SPEC, net="directions", radius=0.1), "radius: expected None"),
+        (lambda: Reduction(SPEC, net=NET, sparsity=1), "sparsity: expected None"),
         (lambda: Reduction(SPEC, restart=True), "net: expected one for restart"),
         (lambda: Reduction(SPEC, PhasedElimination(), sparsity=4), "sparsity"),
         (lambda: BatchedReduction(SPEC, batches=0), "batches: expected"),

@@ -31,6 +31,8 @@ def build_learner(
     if isinstance(learner, Learner):
         if options:
             raise ValueError(f"learner_options: expected none with a Learner, got {options}")
+        if learner.in_use:
+            raise ValueError("learner: expected a new one, got one that another agent uses")
         return learner
     name = learner or ("elimination" if theory else "thompson")
     builders: dict[str, Callable[..., Learner]] = {"elimination": PhasedElimination, "cobe": COBE}
@@ -89,6 +91,7 @@ class BaseReduction(Agent):
                 self.learner.start(arm_set.features, horizon, derive_seed(self.seed, self.epoch))
             if not self.replan(batch):
                 raise ValueError(f"{type(self.learner).__name__}.plan: expected a first plan")
+        self.learner.in_use = True
 
     def replan(self, batch: int | None = None) -> bool:
         """Ask the learner for a plan. Returns whether there is a new one."""

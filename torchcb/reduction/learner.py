@@ -53,6 +53,8 @@ class Learner(Float64):
     needs_finite_arms = False
     #: Whether it needs a horizon, and whether it makes use of one that is there.
     needs_horizon = uses_horizon = False
+    #: Whether an agent has started it. A second agent would wipe what the first had learned.
+    in_use = False
 
     def start(self, features: int, horizon: int | None, seed: int) -> None:
         """Create all state afresh, for arms in R^`features` and at most `horizon` rounds.

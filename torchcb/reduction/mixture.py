@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from torchcb.core import Float64
-from torchcb.core.checks import check_finite, check_rows, check_shape
+from torchcb.core.checks import as_tensor, check_finite, check_rows, check_shape
 from torchcb.reduction.arm_sets import ArmSet
 from torchcb.reduction.learner import Plan
 
@@ -25,12 +25,12 @@ class Mixture(Float64):
             self.register_resizable(name, torch.empty(0))
 
     def adopt(self, plan: Plan, arm_set: ArmSet) -> None:
-        choice, size = plan.choice, len(plan.choice)
-        if not size:
+        choice = self._own("Plan.choice", plan.choice)
+        if not (size := len(choice)):
             raise ValueError("Plan.choice: expected at least one arm, got none")
         if choice.is_floating_point():
             check_shape("Plan.choice", choice, (size, arm_set.features))
-            check_finite("Plan.choice", choice := choice.double())
+            check_finite("Plan.choice", choice)
         elif (vectors := arm_set.arms().vectors) is None:
             raise ValueError("Plan.choice: expected directions, since no arms are listed, got rows")
         else:
@@ -38,11 +38,15 @@ class Mixture(Float64):
             check_shape("Plan.choice", choice, (size,))
             check_rows("Plan.choice", choice, valid, f"rows from 0 to {len(vectors) - 1}")
         theta, row = arm_set.resolve(choice)
-        weights = theta.new_ones(size) if plan.weights is None else plan.weights.double()
-        tag = torch.zeros_like(row) if plan.tags is None else plan.tags
+        weights = (
+            theta.new_ones(size)
+            if plan.weights is None
+            else self._own("Plan.weights", plan.weights)
+        )
+        tag = torch.zeros_like(row) if plan.tags is None else self._own("Plan.tags", plan.tags)
         check_shape("Plan.weights", weights, (size,))
         check_shape("Plan.tags", tag, (size,))
-        shares = weights / weights.abs().sum()
+        shares = weights.double() / weights.abs().sum()
         check_rows("Plan.weights", weights, shares >= 0, "probabilities")
         self.theta, self.row, self.tag = theta, row, tag
         self.mass = (shares * self.TOTAL).long()
@@ -55,3 +59,8 @@ class Mixture(Float64):
 
     def probability(self, mass: Tensor) -> Tensor:
         return mass.double() / self.mass.sum()
+
+    def _own(self, name: str, value: Tensor) -> Tensor:
+        """A float64 or int64 copy on this device, which the learner can no longer change."""
+        value = as_tensor(name, value, self.mass.device, copy=True)
+        return value.double() if value.is_floating_point() else value.long()

@@ -82,6 +82,8 @@ class ArmThompson(Posterior):
         super().__init__()
         self.scale = check_number("scale", scale, above=True)
         self.draws = check_count("draws", draws)
+        if not isinstance(paced, bool):
+            raise ValueError(f"paced: expected True or False, got {paced!r}")
         self.paced = self.uses_horizon = paced
 
     def plan(self, arms: Arms, batch: int | None) -> Plan:

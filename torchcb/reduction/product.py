@@ -23,6 +23,7 @@ class ProductReduction(BaseReduction):
         learner: As for `Reduction`. One that eliminates lists all 2^d arms, so needs d <= 16.
         learner_options: Arguments for a learner that is given by name.
         theory: Use elimination with worst-case widths. It needs `spec.horizon`.
+        floor: Must be 0: there are m^d actions, and at most 2^d of them are ever played.
         seed: Fixes every draw.
     """
 
@@ -34,8 +35,11 @@ class ProductReduction(BaseReduction):
         learner: LearnerName | Learner | None = None,
         learner_options: LearnerOptions | None = None,
         theory: bool = False,
+        floor: float = 0.0,
         seed: int = 0,
     ) -> None:
+        if floor:
+            raise ValueError(f"floor: ProductReduction expected 0, got {floor!r}")
         super().__init__(spec, build_learner(learner, learner_options, theory), 0.0, seed)
         self.theory, listed = theory, self.learner.needs_finite_arms
         if not spec.coordinates or spec.size or spec.action_features:
@@ -71,6 +75,6 @@ def _extremes(context: Context) -> tuple[Tensor, Tensor, int]:
     """(B, d) the first largest and first smallest choice of each coordinate, and m."""
     assert context.choices is not None
     if context.mask is not None:
-        raise ValueError("mask: expected none for a product context, got one")
+        raise ValueError("mask: ProductReduction expected none, got one")
     choices = context.choices.double()
     return choices.argmax(2), choices.argmin(2), choices.shape[2]

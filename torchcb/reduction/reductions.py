@@ -68,6 +68,10 @@ class SetReduction(BaseReduction):
             net = as_tensor("net", net, "cpu", copy=True).double()
             check_shape("net", net, (max(len(net), 1) if net.ndim else "N", self.features))
             check_finite("net", net)
+        kind = net if isinstance(net, str) else "your own"
+        if (radius and kind not in ("sphere", "sparse")) or (sparsity and kind != "sparse"):
+            name, value = ("sparsity", sparsity) if sparsity else ("radius", radius)
+            raise ValueError(f"{name}: expected None with a net of {kind}, got {value}")
         self.net = net
 
     def build_arm_set(self, capacity: int | None, epochs: int) -> ArmSet:
