@@ -32,6 +32,7 @@ class Average(torchcb.Oracle):
         (lambda: oracles.MLP(ENV.spec, hidden=(8,), loss="square", capacity=20), lambda: None),
         (lambda: oracles.default(ENV.spec), lambda: None),
         (lambda: oracles.Neural(nn.Linear(4, 3), lr=0.1), lambda: nn.Linear(4, 3)),
+        (lambda: oracles.MLP(ENV.spec).double(), lambda: None),
         (Average, Average),
     ],
 )
@@ -43,6 +44,12 @@ def test_a_loaded_agent_continues_bit_for_bit(oracle, own, play, tmp_path):
     loaded = torchcb.load(tmp_path / "agent.pt", own())
     assert torch.equal(play(agent, ENV, 100, start=50), play(loaded, ENV, 100, start=50))
     torch.testing.assert_close(loaded.state_dict(), agent.state_dict(), rtol=0, atol=0)
+
+
+def test_options_in_a_dict_are_saved(tmp_path):
+    agent = torchcb.Reduction(ENV.spec, learner_options={"paced": False})
+    torchcb.save(agent, tmp_path / "agent.pt")
+    assert torchcb.load(tmp_path / "agent.pt").learner.paced is False
 
 
 def test_your_own_parts_are_asked_for_by_name(tmp_path):

@@ -8,8 +8,11 @@ label, for the user to fill.
 import inspect
 from collections.abc import Callable
 from numbers import Integral, Real
+from pathlib import PurePath
 from typing import Any
 
+import numpy as np
+import torch
 from torch import Tensor, nn
 
 from torchcb.catalogue import built_in
@@ -28,6 +31,12 @@ def describe(value: Any) -> Any:
         return int(value) if isinstance(value, Integral) else float(value)
     if isinstance(value, tuple | list):
         return tuple(map(describe, value))
+    if isinstance(value, PurePath):
+        return str(value)
+    if isinstance(value, np.ndarray) and value.dtype.kind in "biuf":
+        return torch.from_numpy(value.copy())
+    if isinstance(value, dict):
+        return {"class": "dict", "settings": {str(k): describe(v) for k, v in value.items()}}
     cls = value if inspect.isroutine(value) or inspect.isclass(value) else type(value)
     ours = cls.__module__.startswith("torchcb.") and cls in (Spec, built_in(cls.__name__))
     if ours and cls is not value:
@@ -44,7 +53,7 @@ def build(recipe: Any, fill: Filler, name: str = "agent") -> Any:
         return recipe
     if "own" in recipe:
         return fill(name, recipe)
-    cls = Spec if recipe["class"] == "Spec" else built_in(recipe["class"])
+    cls = {"Spec": Spec, "dict": dict}.get(recipe["class"]) or built_in(recipe["class"])
     if cls is None:
         raise ValueError(f"{name}: this version of torchcb has no class {recipe['class']!r}")
     return cls(**{key: build(part, fill, key) for key, part in recipe["settings"].items()})

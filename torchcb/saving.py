@@ -49,6 +49,9 @@ def load(path: str | PathLike[str], module: nn.Module | None = None, **own: Any)
     agent = build(saved["recipe"], fill)
     if unused := ["module"] * len(spare) + list(own):
         raise ValueError(f"{unused[0]}: {path} has no place for one of your own")
+    for name, tensor in (*agent.named_parameters(), *agent.named_buffers()):
+        if name in saved["state"]:  # it may have been cast since it was built
+            tensor.data = tensor.data.to(saved["state"][name].dtype)
     agent.load_state_dict(saved["state"])
     if "schema" in saved:
         agent.schema = Schema(**saved["schema"])
@@ -61,6 +64,12 @@ def write(path: Path, agent: nn.Module, **more: Any) -> None:
         contents["schema"] = asdict(schema)
     with replacing(path) as file:
         torch.save(contents, file)
+        file.seek(0)
+        if unsafe := torch.serialization.get_unsafe_globals_in_checkpoint(file):
+            raise ValueError(
+                "state_dict: expected tensors and Python's own values, which load safely, "
+                f"got {', '.join(sorted(unsafe))}"
+            )
 
 
 def read(path: Path) -> dict[str, Any]:

@@ -2,6 +2,7 @@ import csv
 import json
 from dataclasses import replace
 
+import numpy as np
 import pytest
 import torch
 from lightning import Callback
@@ -150,3 +151,26 @@ def test_a_trained_agent_refuses_a_table_that_is_encoded_otherwise(tmp_path):
     with pytest.raises(ValueError, match="with categories"):
         train(agent, second, out=tmp_path / "c", device="cpu")
     assert agent.schema == first.schema
+
+
+def test_a_second_table_must_be_encoded_as_the_first(tmp_path):
+    first = Table({"x": [-1.0, 1.0] * 50}, ["low", "high"] * 50)
+    train(agent := SquareCB(Ridge(first.spec)), first, out=tmp_path / "a", device="cpu")
+    rows = {"x": [1.5, 0.5, 1.0, -1.0] * 25}, ["high", "high", "high", "low"] * 25
+    with pytest.raises(ValueError, match=r"mean .*schema=agent\.schema"):
+        train(agent, Table(*rows), out=tmp_path / "b")
+    second = Table(*rows, schema=agent.schema)
+    assert set(second.draw(0, 100).context.x.flatten().tolist()) == {-1, 0.5, 1, 1.5}
+    assert train(agent, second, out=tmp_path / "b", device="cpu").regret < 5
+    with pytest.raises(ValueError, match="expected the actions"):
+        Table(rows[0], ["high", "middling"] * 50, schema=agent.schema)
+
+
+class Unloadable(Callback):
+    def state_dict(self):
+        return {"mean": np.float64(1)}
+
+
+def test_state_that_would_not_load_is_refused_before_the_first_round(tmp_path):
+    with pytest.raises(ValueError, match=r"state_dict: .*numpy"):
+        run(tmp_path, callbacks=[Unloadable()])

@@ -20,7 +20,7 @@ from torchcb.core.checks import check_seed
 from torchcb.envs import Environment, Table
 from torchcb.training import Result, train
 from torchcb.training.building import build, build_agent, takes
-from torchcb.training.folder import CONFIG, new_folder
+from torchcb.training.folder import CHECKPOINT, CONFIG, new_folder
 from torchcb.training.run import pick_device
 from torchcb.training.stream import count_rounds
 
@@ -85,6 +85,8 @@ def main(arguments: list[str]) -> None:
     device = pick_device(options.device)
     out = Path(options.out) if options.out else new_folder(problem_name(options))
     watch = f"Logging to {out}. To watch: {tensorboard_line(out)}"
+    if options.resume and not (out / CHECKPOINT).exists():
+        watch = f"{out} has no checkpoint, so this run starts at round 0.\n{watch}"
     try:
         result = train(
             agent,

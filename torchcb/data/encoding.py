@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 from torch import Tensor
@@ -15,27 +16,30 @@ SCALE_ROWS = 2**14
 ID_NAME = re.compile(r"|column0+|unnamed: ?0|__index_level_0__|#|(.*[ _.])?(id|idx|index|row|no)")
 
 
+@dataclass(eq=False)
 class Features:
-    """A table's rows as features, encoded as they are asked for.
+    """A table's rows in the form of `Schema.compact`, expanded as they are asked for."""
 
-    Its `schema` is the encoding that was fitted to them, and says what the features are.
+    schema: Schema
+    numbers: np.ndarray
+    hot: np.ndarray
 
-    Args:
-        numbers: (n, p) floats, with NaN where one is missing. It is not copied.
-        texts: Columns of categories.
-        standardize: Give each column of numbers mean 0 and deviation 1. A constant one is all 0.
-            The features are then float32; otherwise they keep the numbers' precision.
-        names: The names of the columns of numbers. By default, their indices.
-    """
-
-    def __init__(
-        self,
+    @classmethod
+    def fit(
+        cls,
         numbers: np.ndarray,
         texts: Sequence[Column] = (),
         standardize: bool = True,
         names: Sequence[str] = (),
-    ) -> None:
-        self.numbers = numbers
+    ) -> "Features":
+        """Fit a schema to these rows.
+
+        Args:
+            numbers: (n, p) floats, with NaN where one is missing. It is not copied.
+            texts: Columns of categories.
+            standardize: Make each column of numbers a float32 z-score. A constant one is all 0.
+            names: The names of the columns of numbers. By default, their indices.
+        """
         with np.errstate(all="ignore"):
             suspects = np.flatnonzero(~np.isfinite(np.ones(len(numbers), numbers.dtype) @ numbers))
         for index in suspects.tolist():
@@ -48,15 +52,16 @@ class Features:
         deviation = np.where(constant, 1, sample.std(0).filled(1))
         names = list(names or map(str, range(numbers.shape[1])))
         categories = {column.name: column.categories or [] for column in texts}
-        self.schema = Schema(
+        schema = Schema(
             names, mean.tolist(), deviation.tolist(), gaps, categories, bool(standardize)
         )
 
-        self.size = numbers.shape[1] + len(gaps)
-        self.hot = np.empty((len(numbers), len(texts)), dtype=np.int32)
+        first = numbers.shape[1] + len(gaps)
+        hot = np.empty((len(numbers), len(texts)), dtype=np.int32)
         for index, column in enumerate(texts):
-            self.hot[:, index] = self.size + column.values
-            self.size += len(column.categories or ())
+            hot[:, index] = first + column.values
+            first += len(column.categories or ())
+        return cls(schema, numbers, hot)
 
     @classmethod
     def from_columns(cls, columns: Sequence[Column], standardize: bool = True) -> "Features":
@@ -69,7 +74,7 @@ class Features:
         texts = [column for column in columns if column.categories is not None]
         matrix = np.stack(numbers, axis=1) if numbers else np.empty((len(columns[0].values), 0))
         names = [column.name for column in columns if column.categories is None]
-        return cls(matrix, texts, standardize, names)
+        return cls.fit(matrix, texts, standardize, names)
 
     def __len__(self) -> int:
         return len(self.numbers)

@@ -11,7 +11,7 @@ import torch
 from torchcb.core import Context, Spec, generator
 from torchcb.core.checks import check_count, check_finite, check_seed
 from torchcb.core.files import digest
-from torchcb.data import Column, Features, as_columns, find, parse, read_file, read_openml
+from torchcb.data import Column, Features, Schema, as_columns, find, parse, read_file, read_openml
 from torchcb.data.columns import as_array, refuse_respellings, without_blank_rows
 from torchcb.data.encoding import parse_features
 from torchcb.envs.base import Environment, Rounds
@@ -32,6 +32,7 @@ class Table(Environment):
         standardize: Give each column of numbers mean 0 and deviation 1.
         passes: How many times each row is played, in a new order each time.
         seed: Fixes the order.
+        schema: Encode columns and actions by name as this says, such as a trained `agent.schema`.
 
     Attributes:
         action_names: The label, or the column of rewards, that each action stands for.
@@ -48,6 +49,7 @@ class Table(Environment):
         standardize: bool = True,
         passes: int = 1,
         seed: int = 0,
+        schema: Schema | None = None,
     ) -> None:
         super().__init__()
         if (labels is None) == (rewards is None):
@@ -60,11 +62,17 @@ class Table(Environment):
         else:
             self.action_names, self._answers = _payoffs(rewards)
             bounds = (self._answers.min().item(), self._answers.max().item())
-        self._x = _encode(features, categorical, standardize)
+        self._x: Features | np.ndarray
+        if schema is None:
+            self._x = _encode(features, categorical, standardize)
+        else:
+            self._x = Features(schema, *schema.compact(features))
+            self._answers = _reordered(self._answers, self.action_names, schema.actions)
+            self.action_names = schema.actions
         if len(self._x) != len(self._answers):
             raise ValueError(f"features: expected {len(self._answers)} rows, got {len(self._x)}")
         self.spec = Spec(
-            self._x.size if isinstance(self._x, Features) else _shape(self._x),
+            self._x.schema.size if isinstance(self._x, Features) else _shape(self._x),
             len(self.action_names),
             reward_range=bounds if bounds[0] < bounds[1] else None,
         )
@@ -180,7 +188,7 @@ def _encode(features: Any, categorical: Sequence[str], standardize: bool) -> Fea
     if not (named or categorical or np.ma.is_masked(features)):
         features = np.asarray(as_array(features))
         if features.ndim == 2 and features.dtype in (np.float32, np.float64) and len(features):
-            return Features(features, standardize=standardize)
+            return Features.fit(features, standardize=standardize)
         if features.ndim >= 2 and features.dtype.kind in "biuf":
             check_finite("features", torch.tensor(features.reshape(len(features), -1).sum(1)))
             return features
@@ -218,6 +226,15 @@ def _classes(labels: Any) -> tuple[list[str], np.ndarray]:
         return names, np.searchsorted(values, column.values).astype(np.int16)
     ranks = np.argsort(np.argsort(column.categories)).astype(np.int16)
     return sorted(column.categories), ranks[column.values]
+
+
+def _reordered(answers: np.ndarray, names: list[str], order: list[str]) -> np.ndarray:
+    """Classes, or columns of rewards, for actions that stand in another order."""
+    if set(names) - set(order) or (answers.ndim == 2 and len(names) != len(order)):
+        raise ValueError(f"schema: expected the actions {order!r:.80}, got {names!r:.80}")
+    if answers.ndim == 2:
+        return answers[:, [names.index(name) for name in order]]
+    return np.array([order.index(name) for name in names], answers.dtype)[answers]
 
 
 def _payoffs(rewards: Any) -> tuple[list[str], np.ndarray]:

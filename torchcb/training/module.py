@@ -164,12 +164,12 @@ class BanditModule(LightningModule, Stateful):
 
 def _refuse_other_layout(learned: Schema, given: Schema) -> None:
     """Each table fits its own encoding, and what an agent has learned holds only under one."""
-    for name in ("numbers", "gaps", "categories", "standardize", "actions"):
+    for name in ("numbers", "gaps", "categories", "standardize", "actions", "mean", "deviation"):
         then, now = (repr(getattr(schema, name)) for schema in (learned, given))
         if learned.columns and then != now:
             raise ValueError(
                 f"env: expected the encoding that the agent learned under, with {name} {then:.80}, "
-                f"got {now:.80}; encode new rows with agent.schema, or set that to None"
+                f"got {now:.80}; make the Table with schema=agent.schema"
             )
 
 
