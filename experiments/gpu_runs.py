@@ -16,10 +16,10 @@ RUNS = {
     "`BatchedReduction`, Sphere, d = 20": (torchcb.BatchedReduction, envs.Sphere(20, 10), 100_000),
     "SquareCB, `oracles.default`": (lambda s: SquareCB(oracles.default(s)), envs.Nonlinear(), 5000),
     "SquareCB, MLP (128, 128)": (lambda s: SquareCB(oracles.MLP(s)), envs.Nonlinear(), 5000),
-    "SquareCB, MLP (1024, 1024, 1024)": (
-        lambda s: SquareCB(oracles.MLP(s, hidden=(1024,) * 3, minibatch=256)),
+    "SquareCB, MLP (1024, 1024)": (
+        lambda s: SquareCB(oracles.MLP(s, hidden=(1024, 1024), minibatch=256)),
         envs.Nonlinear(),
-        2000,
+        1000,
     ),
 }
 

@@ -4,8 +4,13 @@ All functions here break ties in one way: the lowest allowed index wins. Whateve
 the choice is that of float64 arithmetic, and scores that differ only by its rounding are tied.
 """
 
+import functools
+import importlib.util
 import math
+import os
+import shutil
 from collections.abc import Iterator
+from types import ModuleType
 from typing import Any, NoReturn
 
 import numpy as np
@@ -110,8 +115,9 @@ def _mean_best(
 ) -> Tensor:
     """g, where `total` is the sum of the weights."""
     sums = thetas.new_zeros(thetas.shape, dtype=torch.float64)
+    add_chosen = kernels.add_chosen if (kernels := _kernels(thetas, sets)) else _add_chosen
     for rows, columns, block, index in _searched_blocks(thetas, sets, mask):
-        _add_chosen(sums[columns], block, index, None if weights is None else weights[rows] / total)
+        add_chosen(sums[columns], block, index, None if weights is None else weights[rows] / total)
     return torch.div(sums, total if weights is None else 1, out=torch.empty_like(sums, dtype=dtype))
 
 
@@ -124,14 +130,20 @@ def _searched_blocks(
     widest = max(512, tile // max(size, 64))
     width = max(1, min(thetas.shape[0], widest, 4 * tile // max(actions, features)))
     height = max(1, min(tile // width, 4 * tile // (actions * features)))
+    kernels = _kernels(thetas, sets)
+    lowest = []  # checked at the end, so that the GPU never waits for the host
     try:
         for i, (block, allowed) in enumerate(tiles(height, sets, mask)):
             for j, (some_thetas,) in enumerate(tiles(width, thetas)):
                 rows = slice(i * height, (i + 1) * height)
                 columns = slice(j * width, (j + 1) * width)
-                index = ties.search(some_thetas, block, allowed)
+                index = (kernels or ties).search(some_thetas, block, allowed)
                 yield rows, columns, block, index
+                if kernels:
+                    lowest.append(index.min())
     except NotFiniteError:
+        _refuse_not_finite(thetas, sets, mask)
+    if any(int(value) < 0 for value in lowest):
         _refuse_not_finite(thetas, sets, mask)
 
 
@@ -148,8 +160,30 @@ def _add_chosen(sums: Tensor, sets: Tensor, index: Tensor, weights: Tensor | Non
             sums += embedding_bag(bags, table, mode="sum", per_sample_weights=shares)
         return
     for rows, shares in tiles(tile_size(sets) // sums.numel(), index, weights):
-        chosen = table.index_select(0, rows.view(-1)).view(-1, *sums.shape)
+        if sets.is_cpu:
+            chosen = table.index_select(0, rows.view(-1)).view(-1, *sums.shape)
+        else:  # on CUDA, index_select is slow for short rows
+            stacked = table.expand(len(rows), -1, -1)
+            chosen = stacked.gather(1, rows.long()[..., None].expand(-1, -1, features))
         sums += (chosen if shares is None else chosen * shares[:, None, None]).sum(0)
+
+
+def _kernels(thetas: Tensor, sets: Tensor) -> ModuleType | None:
+    """The Triton kernels, if they serve this input. A program of theirs takes actions in turn."""
+    size, actions, features = sets.shape
+    if not sets.is_cuda or features > 128 or actions > 4096:
+        return None
+    too_serial = actions > max(512, size * thetas.shape[0] // 512)
+    return None if too_serial else _load_kernels(sets.device)
+
+
+@functools.cache
+def _load_kernels(device: torch.device) -> ModuleType | None:
+    is_hopper = torch.version.cuda and torch.cuda.get_device_capability(device)[0] == 9
+    has_compiler = any(map(shutil.which, (os.environ.get("CC", "gcc"), "clang")))
+    if is_hopper and has_compiler and importlib.util.find_spec("triton"):
+        return importlib.import_module("torchcb.reduction.kernels")
+    return None
 
 
 def _checked(thetas: Any, action_sets: Any, mask: Any) -> tuple[Tensor, Tensor, Tensor | None]:
