@@ -153,18 +153,21 @@ def test_in_cobe_only_the_drawn_learner_learns():
     assert counts == [i == cobe.level for i in range(cobe.levels)] == cobe.ledger[0].tolist()
 
 
+@pytest.mark.parametrize(("horizon", "prior", "scale"), [(None, 8, 0.8), (10**9, 0, 2)])
 @pytest.mark.parametrize("batch", [None, 100])
-def test_thompson_s_draws_have_the_posterior_s_mean_and_covariance(batch, stream):
-    learner = started(ArmThompson(draws=100_000), horizon=None)
+def test_thompson_draws_from_the_posterior(batch, horizon, prior, scale, stream):
+    learner = started(ArmThompson(draws=100_000), horizon)
     pulled = (
         torch.randn(500, 2, generator=stream).double() @ torch.tensor([[1, 2], [0, 3.0]]).double()
     )
     reward = pulled @ THETA + 7
-    learner.observe(pulled, reward, None)
-    draws = learner.plan(Arms(normalize), batch).choice
-    covariance = torch.linalg.inv(500 * pulled.T.cov(correction=0))
-    torch.testing.assert_close(draws.mean(0) * reward.std(correction=0), THETA, atol=0.01, rtol=0)
-    torch.testing.assert_close(draws.T.cov(correction=0), covariance, atol=0, rtol=0.03)
+    for rows in torch.arange(500).tensor_split([1, 3, 100]):
+        learner.observe(pulled[rows], reward[rows], None)
+    draws, spread = learner.plan(Arms(normalize), batch).choice, pulled.T.cov(correction=0)
+    inverse = torch.linalg.inv(500 * spread + prior * spread.diag().diag())
+    mean = inverse @ (500 * spread @ THETA)
+    torch.testing.assert_close(draws.mean(0) * reward.std(correction=0), mean, atol=0.005, rtol=0)
+    torch.testing.assert_close(draws.T.cov(correction=0), scale**2 * inverse, atol=0, rtol=0.03)
 
 
 def test_ucb_climbs_to_the_arm_that_a_full_search_finds(stream):

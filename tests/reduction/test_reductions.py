@@ -29,6 +29,7 @@ NET = quasi_random_directions(3, 40)
 SETS = Sphere(3, 4).draw(0, 300).context.action_features
 AGENTS = {
     "default": Reduction,
+    "not paced": partial(Reduction, learner_options={"paced": False}),
     "floor": partial(Reduction, floor=0.05, max_contexts=30),
     "ucb": partial(Reduction, learner="ucb", learner_options={"scale": 1.0}),
     "ucb on a net": partial(Reduction, learner="ucb", net=NET),

@@ -14,11 +14,18 @@ from torchcb.reduction.learner import Arms, Learner, Plan
 PRIOR_ROWS = 0.1
 #: The penalty on a column that has been 0 so far.
 PENALTY = 1e-14
+#: A prior that shrinks is worth this many times d^2 rows. Each of d weights explains about
+#: 1 / d^2 of a reward's variance: theta spreads over d columns, and so does an action's length.
+SHRINKAGE = 2.0
+#: The multiple of its scale at which Thompson sampling explores, if it is not paced.
+STEADY = 0.8
 
 
 class Posterior(Learner):
     """Fits reward = <x, theta> + a constant, whatever the units and origins of both."""
 
+    #: Whether it shrinks theta by a strong prior, in units of the pulled arms' deviations.
+    shrinks = False
     origin: Tensor
     width: float
 
@@ -31,11 +38,15 @@ class Posterior(Learner):
         self.register_number("width", 0.0)
 
     def observe(self, pulled: Tensor, reward: Tensor, tags: Tensor) -> None:
+        count, prior = self.rewards.count + len(reward), PRIOR_ROWS
         if not self.rewards.count:
             self.origin = pulled.mean(0)
-        rows, count = self.rows(pulled), self.rewards.count + len(reward)
+        if self.shrinks:
+            self._move_origin((pulled - self.origin).sum(0) / count)
+            prior = SHRINKAGE * self.features**2
+        rows = self.rows(pulled)
         targets = pad(reward.unsqueeze(1), (0, 1), value=1.0)
-        self.fit.add(rows, targets, jitter=max(PRIOR_ROWS / count, 1e-12))
+        self.fit.add(rows, targets, jitter=max(prior / count, 1e-12))
         self.rewards.add(reward)
         self.width = self.rewards.deviation * float(self.fit.leverage(rows[-64:]).max().sqrt())
 
@@ -65,6 +76,12 @@ class Posterior(Learner):
         half = self.fit.spread(normal.to(self.origin.device)[None])[0].T
         return torch.cat([half, -half])
 
+    def _move_origin(self, step: Tensor) -> None:
+        basis = torch.eye(self.features + 1, dtype=step.dtype, device=step.device)
+        basis[:-1, -1] = -step
+        self.fit.change_basis(basis)
+        self.origin = self.origin + step
+
 
 class ArmThompson(Posterior):
     """Thompson sampling: pulls the best arm for a draw from N(estimate, (scale sigma)^2 V^-1).
@@ -72,10 +89,11 @@ class ArmThompson(Posterior):
     Sigma is the standard deviation of the rewards.
 
     Args:
-        scale: How widely it explores. 1 is the posterior itself.
+        scale: How widely it explores.
         draws: The number of draws in a plan.
         paced: Where the horizon T is known, explore while there is time to profit from it:
-            multiply the scale by 2 (1 - t / T)^4. Such a run cannot be extended.
+            multiply the scale by 2 (1 - t / T)^4. Such a run cannot be extended. Any other
+            run multiplies it by 0.8, and shrinks the estimate by a prior worth 2 d^2 rounds.
     """
 
     def __init__(self, scale: float = 1.0, draws: int = 32, paced: bool = True) -> None:
@@ -86,9 +104,15 @@ class ArmThompson(Posterior):
             raise ValueError(f"paced: expected True or False, got {paced!r}")
         self.paced = self.uses_horizon = paced
 
+    def start(self, features: int, horizon: int | None, seed: int) -> None:
+        super().start(features, horizon if self.paced else None, seed)
+        self.shrinks = self.horizon is None
+
     def plan(self, arms: Arms, batch: int | None) -> Plan:
         scale = self.scale
-        if self.paced and self.horizon is not None and self.rewards.deviation:
+        if self.horizon is None:
+            scale *= STEADY
+        elif self.rewards.deviation:
             scale *= 2 * max(0.0, 1 - (self.rewards.count + (batch or 0)) / self.horizon) ** 4
         return Plan((self.estimate() + scale * self.deviations(self.draws, batch))[:, :-1])
 
