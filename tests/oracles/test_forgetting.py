@@ -63,7 +63,7 @@ def test_forgetting_halves_the_regret_after_a_change(kind):
     assert after[100] < after[None] / 2
 
 
-@pytest.mark.parametrize("kind", [Ridge, SMALL_MLP], ids=["ridge", "mlp"])
+@pytest.mark.parametrize("kind", [Ridge, SMALL_MLP, default], ids=["ridge", "mlp", "default"])
 def test_an_oracle_that_forgets_conforms_and_is_saved_as_such(kind, tmp_path):
     check_oracle(partial(kind, half_life=500))
     torchcb.save(SquareCB(kind(Spec(2, 2), half_life=500)), tmp_path / "agent.pt")
