@@ -1,5 +1,6 @@
 """The default oracle."""
 
+import torch
 from torch import Tensor
 
 from torchcb.core import Context, Spec
@@ -15,11 +16,18 @@ from torchcb.oracles.tally import Tally, neglect
 MAX_LINEAR = 256
 #: A column gets up to 4 cosines, and the network at most this many in all.
 MAX_COSINES = 128
-MARGIN, ERRORS, DOUBT, NOISE, SPAN = 0.05, 3.0, 0.6, 0.8, 0.5
+
+
+def stake(best: Tensor, high: float, span: float, error: float) -> Tensor:
+    """What there is to gain by exploring in each round, given its `best` predicted mean.
+
+    That is the way up to just past the highest reward, and at most three typical errors.
+    """
+    return (high + 0.05 * span - best).clamp(0, 3 * error)
 
 
 class Blend(Mixture):
-    """A `Mixture` of `ScaledRidge`, `Kernel` and `MLP`, with a width made for optimism.
+    """A `Mixture` of `Kernel`, `MLP` and `ScaledRidge`, with a width made for optimism.
 
     The width is the mixture's, scaled by what there is to gain in that round, plus a term for
     actions that are often offered and seldom played.
@@ -36,6 +44,7 @@ class Blend(Mixture):
 
     suggested_optimism = 1.0
     suggested_gamma_scale = 100.0
+    highest: int  # how often the highest reward so far has been paid
 
     def __init__(
         self,
@@ -48,36 +57,52 @@ class Blend(Mixture):
         half_life: float | None = None,
     ) -> None:
         require_scorable("Blend", spec)
+        columns = spec.size + spec.action_features
         oracles: list[Oracle] = []
+        if columns:
+            network = MLP(
+                spec,
+                hidden,
+                optimizer="adamw",
+                lr=lr,
+                replays=replays,
+                minibatch=256,
+                frequencies=min(4, MAX_COSINES // columns),
+                averaging=0.05,
+                seed=seed,
+                half_life=half_life,
+            )
+            oracles += [network] if half_life else [Kernel(spec, capacity=capacity), network]
         if (spec.size + 1) * (spec.action_features + 1) <= MAX_LINEAR:
             oracles.append(ScaledRidge(spec, half_life=half_life))
-        if columns := spec.size + spec.action_features:
-            options: dict = {"frequencies": min(4, MAX_COSINES // columns), "seed": seed}
-            options["half_life"] = half_life
-            if half_life is None:
-                oracles.append(Kernel(spec, capacity=capacity))
-            oracles.append(
-                MLP(spec, hidden, "log", "adamw", lr, replays, 256, averaging=0.05, **options)
-            )
-        super().__init__(spec, oracles)
+        super().__init__(spec, oracles, head_start=8.0)
         self.capacity, self.hidden = check_count("capacity", capacity), tuple(hidden)
         self.lr, self.replays, self.seed = lr, replays, check_seed(seed)
-        self.half_life = half_life
-        self.tally = Tally(spec.actions)
+        self.half_life, self.tally = half_life, Tally(spec.actions)
+        self.register_number("highest", 0)
 
     def estimate(self, context: Context) -> tuple[Tensor, Tensor]:
         means, width = super().estimate(context)
         if not (span := self.rewards.span):
             return means, width
-        noise = self.stacking.error or self.rewards.deviation
-        allowed = means if context.mask is None else means.where(context.mask, self.rewards.low)
-        headroom = self.rewards.high + MARGIN * span - allowed.amax(1, keepdim=True)
-        stake = DOUBT * headroom.clamp(0, ERRORS * noise)
-        actions = means.shape[1] if context.mask is None else context.mask.sum(1, keepdim=True)
+        low, high, mask = self.rewards.low, self.rewards.high, context.mask
+        error = self.stacking.error or self.rewards.deviation
+        best = (means if mask is None else means.where(mask, -torch.inf)).amax(1, keepdim=True)
         offered, played = self.tally(context)
-        idle = neglect(offered, played, actions, NOISE * noise, SPAN * span)
-        return means, stake * width / span + idle
+        actions = means.shape[1] if mask is None else mask.sum(1, keepdim=True).double()
+        noise, reach = torch.full_like(best, error), span * ((played == 0).double() + 0.5)
+        if self.spec.reward_range or self.highest > 1:
+            # Rewards have a ceiling. An action as good as the best could be this noisy.
+            noise = ((high - best) * (best - low)).clamp_min(error**2).sqrt()
+        else:
+            # Far more may be on offer, and the actions share a budget of tries to find it.
+            reach = reach + 12 * span / actions
+        doubt = 0.6 * width / span * stake(best, high, span, error)
+        return means, doubt + neglect(offered, played, actions, 0.8 * noise, reach)
 
     def update(self, context: Context, action: Tensor, reward: Tensor) -> None:
+        reward, before = self.check_feedback(context, action, reward), self.rewards.high
         super().update(context, action, reward)
         self.tally.add(context, action)
+        earlier = self.highest if self.rewards.high == before else 0
+        self.highest = earlier + int((reward == self.rewards.high).sum())

@@ -29,7 +29,8 @@ class Ranks(Float64):
     def fit(self, sample: Tensor) -> None:
         """Take the ranks from these (n, d) rows, and forget any earlier ones."""
         self.ordered = sample.T.contiguous().sort(1).values
-        self.standardize = Standardize(sample.shape[1]).to(sample.device)
+        with torch.device(sample.device):
+            self.standardize = Standardize(sample.shape[1])
         self.standardize.add(sample)
 
     def forward(self, rows: Tensor) -> Tensor:

@@ -12,11 +12,12 @@ from torchcb.oracles.features import Ranks, learn_metrics, stretch
 from torchcb.oracles.gaussian_process import GaussianProcess
 from torchcb.oracles.least_squares import TILE
 from torchcb.oracles.replay import Replay
-from torchcb.oracles.scales import RewardScale
+from torchcb.oracles.scales import RewardScale, check_scalable
 
 #: The ranks, the metrics and the prior mean are refitted when the rows have grown by this factor.
 GROWTH = 1.3
 SAMPLE = 400
+MAX_CAPACITY = 4096
 #: Slopes from fewer rows than this would mislead the metric.
 MIN_ROWS = 20
 
@@ -43,6 +44,7 @@ class Kernel(Oracle):
         super().__init__(spec)
         self.noise = check_number("noise", noise)
         self.capacity = check_count("capacity", capacity)
+        check_number("capacity", capacity, high=MAX_CAPACITY)
         if not (columns := spec.size + spec.action_features):
             raise ValueError("spec: Kernel needs features or action_features; Ridge needs neither")
         models = 1 if spec.action_features else spec.actions or 1
@@ -73,6 +75,7 @@ class Kernel(Oracle):
 
     def update(self, context: Context, action: Tensor, reward: Tensor) -> None:
         reward = self.check_feedback(context, action, reward)
+        check_scalable(context)
         if not len(context):
             return
         columns = _columns(context, action)

@@ -8,9 +8,10 @@ from torch import Tensor, nn
 from torch.nn.functional import one_hot
 
 from torchcb.core import Context, Float64, Spec, pick
+from torchcb.core.checks import check_number
 from torchcb.oracles.base import Oracle
 from torchcb.oracles.calls import estimate, predict, teach
-from torchcb.oracles.scales import RewardScale
+from torchcb.oracles.scales import RewardScale, check_scalable
 
 MAX_ORACLES = 8
 #: The candidate mixes have weights that are multiples of 1 / PARTS.
@@ -23,6 +24,7 @@ class Stacking(Float64):
     With C the predictors' (M, M) mean products of errors, a combination w has the mean squared
     error w' C w. It is weighted by its Gaussian likelihood, with the least of those errors as
     the variance, so no unit matters. Row t counts in proportion to t^2: learners improve.
+    Its log prior is `head_start` times the first predictor's weight.
 
     Attributes:
         weights: (M,) the weighted mean of the combinations.
@@ -35,12 +37,13 @@ class Stacking(Float64):
     products: Tensor
     weights: Tensor
 
-    def __init__(self, predictors: int) -> None:
+    def __init__(self, predictors: int, head_start: float = 0.0) -> None:
         super().__init__()
+        self.head_start = head_start
         picks = torch.tensor(list(combinations_with_replacement(range(predictors), PARTS)))
         self.register_buffer("candidates", one_hot(picks).double().mean(1), persistent=False)
         self.register_buffer("products", torch.zeros(predictors, predictors, dtype=torch.float64))
-        self.register_buffer("weights", self.candidates.mean(0))
+        self.register_buffer("weights", self._posterior(0))
         self.register_number("count", 0)
         self.register_number("error", 0.0)
 
@@ -52,9 +55,11 @@ class Stacking(Float64):
         losses = torch.linalg.vecdot(self.candidates @ self.products, self.candidates)
         least = max(losses.min().item(), 0.0)
         self.error = least**0.5
-        # The weights of the rows add up to count / 3 times that of the latest.
-        evidence = (losses / (least or 1e-300)).clamp(0, 1e6) * (-self.count / 6)
-        self.weights = evidence.softmax(0) @ self.candidates
+        # The rows weigh as much as count / 3 new ones. Each counts half, for caution.
+        self.weights = self._posterior((losses / (least or 1e-300)).clamp(0, 1e6) * self.count / 12)
+
+    def _posterior(self, surprise: Tensor | float) -> Tensor:
+        return (self.head_start * self.candidates[:, 0] - surprise).softmax(0) @ self.candidates
 
 
 class Mixture(Oracle):
@@ -63,18 +68,26 @@ class Mixture(Oracle):
     Args:
         spec: The problem's shape.
         oracles: From 1 to 8 oracles.
+        head_start: Favours the first one until this much log likelihood speaks against it.
     """
 
     spec: Spec
 
-    def __init__(self, spec: Spec, oracles: Sequence[Oracle]) -> None:
+    def __init__(self, spec: Spec, oracles: Sequence[Oracle], head_start: float = 0.0) -> None:
         super().__init__(spec)
         given = tuple(oracles) if isinstance(oracles, Sequence) else ()
-        if not (0 < len(given) <= MAX_ORACLES and all(isinstance(o, Oracle) for o in given)):
-            raise ValueError(f"oracles: expected 1 to {MAX_ORACLES} oracles, got {oracles!r:.60}")
+        distinct = {id(oracle) for oracle in given if isinstance(oracle, Oracle)}
+        if not 0 < len(given) == len(distinct) <= MAX_ORACLES:
+            raise ValueError(
+                f"oracles: expected 1 to {MAX_ORACLES} different oracles, got {oracles!r:.60}"
+            )
+        self.head_start = check_number("head_start", head_start)
         self.oracles, self.members = given, nn.ModuleList(given)
         self.self_contained = all(oracle.self_contained for oracle in given)
-        self.stacking, self.rewards = Stacking(len(given)), RewardScale(spec.reward_range)
+        self.stacking, self.rewards = (
+            Stacking(len(given), head_start),
+            RewardScale(spec.reward_range),
+        )
 
     def forward(self, context: Context) -> Tensor:
         return self._stacked([predict(o, context) for o in self.oracles]) @ self.stacking.weights
@@ -104,6 +117,7 @@ class Mixture(Oracle):
 
     def update(self, context: Context, action: Tensor, reward: Tensor) -> None:
         reward = self.check_feedback(context, action, reward)
+        check_scalable(context)
         if not len(context):
             return
         with torch.no_grad():

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from torchcb.core import Context, Float64, Spec, pick
 from torchcb.oracles.ridge import Ridge
-from torchcb.oracles.scales import Standardize
+from torchcb.oracles.scales import Standardize, check_scalable
 
 
 class ScaledRidge(Ridge):
@@ -32,6 +32,7 @@ class ScaledRidge(Ridge):
 
     def update(self, context: Context, action: Tensor, reward: Tensor) -> None:
         reward = self.check_feedback(context, action, reward)
+        check_scalable(context)
         if not len(context):
             return
         stale = False
@@ -49,7 +50,7 @@ class ScaledRidge(Ridge):
     def _scaled(self, context: Context) -> Context:
         x, features = context.x, context.action_features
         return Context(
-            None if x is None else self.of_x(x.flatten(1)).view(x.shape),
+            None if x is None else self.of_x(x.flatten(1)).reshape(x.shape),
             None if features is None else self.of_actions(features),
             round=context.round,
         )

@@ -6,7 +6,8 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
-from torchcb.core import Float64, Stateful
+from torchcb.core import Context, Float64, Stateful
+from torchcb.core.checks import check_range
 
 Value = TypeVar("Value", float, Tensor)
 
@@ -18,6 +19,13 @@ def merge_moments(
     (m, mean, squares), (n, other_mean, other_squares) = first, second
     shift, share = other_mean - mean, n / (m + n)
     return m + n, mean + shift * share, squares + other_squares + shift * shift * (m * share)
+
+
+def check_scalable(context: Context) -> None:
+    """Refuse columns whose squares could overflow, and so spoil their scale for good."""
+    for name, part in (("x", context.x), ("action_features", context.action_features)):
+        if part is not None and part.dtype == torch.float64 and part.numel():
+            check_range(name, part, -1e100, 1e100, "numbers of size at most 1e100")
 
 
 class RewardScale(Stateful):

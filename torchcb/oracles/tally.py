@@ -9,7 +9,7 @@ CAPACITY = 4096
 
 
 def neglect(
-    offered: Tensor, played: Tensor, actions: int | Tensor, noise: float, span: float
+    offered: Tensor, played: Tensor, actions: int | Tensor, noise: Tensor, span: Tensor
 ) -> Tensor:
     """sqrt(L) (noise / sqrt(n) + span / n), with n = played + 1 and L = log(1 + offered / K^2).
 
