@@ -5,7 +5,7 @@ python experiments/reduction/batches.py
 
 from functools import partial
 
-from common import SEEDS, panels, plot, run, save
+from common import panels, plot, save, to_each_horizon
 
 from torchcb import BatchedReduction, LinUCB
 from torchcb.envs import Sphere
@@ -19,10 +19,10 @@ METHODS = {
 }
 
 left, right = panels("Theorem 4: regret, at d = 2", "Policy switches")
-for name, method in METHODS.items():
-    runs = [run(method, Sphere(2, 3, seed=seed), t, seed) for t in HORIZONS for seed in SEEDS]
-    plot(left, name, HORIZONS, [regret.sum() for regret, _ in runs], slope=True)
-    plot(right, name, HORIZONS, [agent.updates for _, agent in runs])
+results = to_each_horizon(METHODS, partial(Sphere, 2, 3), HORIZONS)
+for index, name in enumerate(METHODS):
+    plot(left, name, HORIZONS, results.final("regret")[:, index], slope=True)
+    plot(right, name, HORIZONS, results.final("updates")[:, index])
 left.set(xlabel="horizon T", ylabel="regret")
 right.set(xlabel="horizon T", ylabel="switches", xscale="log", yscale="log")
 save("batches")

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import matplotlib.pyplot as plt
@@ -11,9 +12,10 @@ import torch
 from matplotlib.axes import Axes
 from matplotlib.ticker import NullFormatter
 
+import torchcb
 from torchcb import Agent, Decision
 from torchcb.envs import Environment, Outcome
-from torchcb.training import RoundStream
+from torchcb.training import Curves, RoundStream, SweepResults
 
 torch.set_num_threads(1)
 
@@ -26,7 +28,7 @@ Method = Callable[..., Agent]
 def steps(
     method: Method, env: Environment, rounds: int, seed: int
 ) -> Iterator[tuple[Agent, Decision, Outcome]]:
-    """Play the batches that `torchcb.train` would."""
+    """Play the batches that a sweep would, for experiments that look inside the agent."""
     agent = method(replace(env.spec, horizon=rounds), seed=seed)
     for batch in RoundStream(env, rounds, boundary=agent.next_boundary):
         decision = agent.act(batch.context)
@@ -35,17 +37,38 @@ def steps(
         yield agent, decision, outcome
 
 
-def run(method: Method, env: Environment, rounds: int, seed: int) -> tuple[np.ndarray, Agent]:
-    """Each round's regret, and the agent at the end."""
-    played = [(outcome.regret, agent) for agent, _, outcome in steps(method, env, rounds, seed)]
-    return torch.cat([regret for regret, _ in played]).numpy(), played[-1][1]
+def sweep(
+    methods: Mapping[str, Method],
+    problems: Mapping[str, Callable[..., Environment]],
+    rounds: int | Mapping[str, int],
+    seeds: range = SEEDS,
+) -> SweepResults:
+    """Nothing is kept for next time, so the results are always those of the present code."""
+    with TemporaryDirectory() as out:
+        return torchcb.sweep(
+            methods, problems, seeds, out, rounds=rounds, device="cpu", progress=False
+        )
 
 
-def regrets(
-    method: Method, make_env: Callable[..., Environment], rounds: int, seeds: range = SEEDS
-) -> list[float]:
+def run(method: Method, make_env: Callable[..., Environment], rounds: int) -> Curves:
+    return sweep({"method": method}, {"env": make_env}, rounds)["env", "method"]
+
+
+def regrets(method: Method, make_env: Callable[..., Environment], rounds: int) -> np.ndarray:
     """The total regret for each seed."""
-    return [run(method, make_env(seed=seed), rounds, seed)[0].sum() for seed in seeds]
+    return run(method, make_env, rounds).regret[:, -1]
+
+
+def regret_at(curves: Curves, rounds: Any) -> np.ndarray:
+    """(rounds, seeds): the regret so far, interpolated within a batch."""
+    return np.stack([np.interp(rounds, curves.rounds, regret) for regret in curves.regret], 1)
+
+
+def to_each_horizon(
+    methods: Mapping[str, Method], make_env: Callable[..., Environment], horizons: Sequence[int]
+) -> SweepResults:
+    rounds = {str(horizon): horizon for horizon in horizons}
+    return sweep(methods, dict.fromkeys(rounds, make_env), rounds)
 
 
 def against_horizon(
@@ -55,9 +78,9 @@ def against_horizon(
     horizons: Sequence[int],
 ) -> None:
     """Plot the regret of whole runs against their length."""
-    for name, method in methods.items():
-        totals = [regrets(method, make_env, horizon) for horizon in horizons]
-        plot(axes, name, horizons, totals, slope=True)
+    totals = to_each_horizon(methods, make_env, horizons).final("regret")
+    for index, name in enumerate(methods):
+        plot(axes, name, horizons, totals[:, index], slope=True)
     axes.set(xlabel="horizon T", ylabel="regret")
 
 

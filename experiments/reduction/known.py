@@ -7,7 +7,7 @@ from functools import partial
 
 import numpy as np
 import torch
-from common import panels, plot, run, save, steps
+from common import panels, plot, regret_at, run, save, steps
 
 from torchcb import KnownReduction, LinUCB
 from torchcb.envs import FiniteContexts
@@ -35,8 +35,7 @@ for learner in ("elimination", "thompson"):
     plot(left, f"{learner}, on the contexts", POINTS, contextual, slope=True)
     plot(left, f"{learner}, on its own arms", POINTS, linear, slope=True, style="x:")
     plot(right, learner, POINTS, np.abs(contextual - linear), slope=True)
-direct = [run(LinUCB, make_env(seed=seed), ROUNDS, seed)[0].cumsum()[POINTS - 1] for seed in SEEDS]
-plot(left, "LinUCB", POINTS, np.transpose(direct), slope=True)
+plot(left, "LinUCB", POINTS, regret_at(run(LinUCB, make_env, ROUNDS), POINTS), slope=True)
 plot(right, "the bound", POINTS, np.sqrt(2 * POINTS * np.log(2 / DELTA)), slope=True, style="k--")
 left.set(xlabel="round t", ylabel="regret so far")
 right.set(xlabel="round t", ylabel="absolute difference")

@@ -3,18 +3,15 @@
 python experiments/reduction/stored_contexts.py
 """
 
-import time
 from functools import partial
 
-import numpy as np
-from common import SEEDS, regrets
+from common import run
 
 from torchcb import Reduction
 from torchcb.envs import Skewed
 
 print("| `max_contexts` | Regret | Seconds |\n|---|---|---|")
 for cap in (16, 64, 256, 1024, 4096, 16384):
-    start = time.perf_counter()
-    totals = regrets(partial(Reduction, max_contexts=cap), partial(Skewed, 10), 100_000)
-    seconds = (time.perf_counter() - start) / len(SEEDS)
-    print(f"| {cap:,} | {np.mean(totals):,.0f} | {seconds:.1f} |", flush=True)
+    curves = run(partial(Reduction, max_contexts=cap), partial(Skewed, 10), 100_000)
+    regret, seconds = curves.regret[:, -1].mean(), curves.seconds[:, -1].mean()
+    print(f"| {cap:,} | {regret:,.0f} | {seconds:.1f} |", flush=True)
