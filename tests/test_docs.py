@@ -17,6 +17,7 @@ PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
         "dashboard.md",
         "extending.md",
         "g.md",
+        "reduction.md",
         "squarecb.md",
         "tables.md",
         "training.md",

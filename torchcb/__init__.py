@@ -34,6 +34,8 @@ if TYPE_CHECKING:
     from torchcb.saving import load, save
     from torchcb.training import report, sweep, train
 
+__version__ = "0.1.0"
+
 _PACKAGES = ("agents", "envs", "logs", "oracles", "reduction", "testing", "training")
 _HOMES = {
     "Agent": "agents",

@@ -163,6 +163,8 @@ def _check_decision(decision: Decision, context: Context) -> None:
 
 
 def _build(build: Callable[..., Any], *arguments: Any) -> Any:
+    if isinstance(build, nn.Module):
+        raise ValueError(f"build: expected a class or a function, got a {type(build).__name__}")
     with seeded(0, "build"):
         return build(*arguments)
 

@@ -2,6 +2,7 @@ import math
 from dataclasses import replace
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 
@@ -153,6 +154,11 @@ def test_an_oracles_nan_or_wrong_shape_is_named():
     with pytest.raises(ValueError, match=r"Fixed's predictions: expected shape \(2, 3\)"):
         SquareCB(Fixed(0.0, 1.0), spec=SPEC).act(X)
     assert SquareCB(Fixed(0.0, NAN)).act(X, mask=[True, False]).action.tolist() == [0, 0]
+
+
+def test_a_frame_of_floats_and_booleans_is_numbers():
+    frame = pd.DataFrame({"a": [0.5, 2.0], "b": [True, False]})
+    assert SquareCB(Ridge(SPEC)).act(frame).context.x.tolist() == [[0.5, 1], [2, 0]]
 
 
 def test_a_decision_owns_its_context():

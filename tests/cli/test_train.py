@@ -74,6 +74,7 @@ def test_with_no_arguments_it_learns_the_digits(capsys):
     assert result["regret"] < 0.4 * 1797
     printed = capsys.readouterr()
     assert printed.out.endswith("tensorboard --logdir runs/digits-1\n")
+    assert "10 actions: 0, 1, 2" in printed.err
     assert "1797/1797" in printed.err
 
 

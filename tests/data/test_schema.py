@@ -41,7 +41,7 @@ def test_actions_have_names():
         ({"n": ["many"] * 4}, "'n': expected a number, got 'many' in row 1"),
         ({"n": [1, np.inf, 1, 1]}, "got inf in row 2"),
         ({"n": [1]}, "one length"),
-        ({"n": None}, "no one column named 'n'"),
+        ({"n": None}, "expected one column named 'n'"),
     ],
 )
 def test_bad_rows_are_refused(change, message):

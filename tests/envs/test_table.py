@@ -66,6 +66,7 @@ SAVED = {
     "trailing separator.csv": CLEAN.replace("\n", ",\n"),
     "measured index.csv": CLEAN.replace("size", "refractive index"),
     "index.csv": numbered(""),
+    "numbered.csv": numbered("No."),
     "id.csv": numbered("userId"),
     "name [1]*.csv": CLEAN,
     "zipped.csv.gz": gzip.compress(CLEAN.encode()),
@@ -110,6 +111,15 @@ def test_parquet_frames_and_arrays_give_the_same(tmp_path):
 def test_a_file_that_cannot_be_played_gets_a_message_with_the_cause(contents, message, load):
     with pytest.raises(ValueError, match=message):
         load(contents)
+
+
+def test_a_frames_answers_never_become_features():
+    frame = pd.read_csv(io.StringIO(CLEAN))
+    assert_clean(Table(frame, frame["label"]))
+    assert_clean(Table(frame, "label"))
+    frame = pd.DataFrame({"x": pd.Categorical([10, 20, 30]), "a": [0, 1, 0], "b": [1, 0, 0]})
+    assert Table(frame, rewards=frame[["a", "b"]]).schema.categories == {"x": ["10", "20", "30"]}
+    assert Table(frame, rewards=frame[["a", "b"]]).spec.features == 3
 
 
 def test_columns_can_be_dropped_or_read_as_categories(load):

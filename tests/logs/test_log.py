@@ -69,7 +69,7 @@ def test_numbered_columns_go_by_number_not_by_spelling():
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
-        ("propensity", "prob", "no one column named 'propensity' among timestamp, age"),
+        ("propensity", "prob", "expected one column named 'propensity' among timestamp, age"),
         (",0.25,1,0", ",0,1,0", "'propensity': expected above 0 and at most 1, got 0.0 in row 2"),
         (",0.25,1,0", ",50,1,0", "got 50.0 in row 2"),
         (",0.25,1,0", ",,1,0", "'propensity': expected a number, got an empty cell in row 2"),

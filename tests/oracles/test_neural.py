@@ -78,6 +78,11 @@ def test_it_learns_from_tokens_with_sparse_gradients(stream, play, device):
     assert play(agent, Table(tokens, tokens[:, 0] % 3), 500)[-100:].mean() < 0.1
 
 
+def test_whole_numbers_for_a_module_of_floats_are_named():
+    with pytest.raises(ValueError, match="give measurements as floats"):
+        SquareCB(Neural(nn.Linear(2, 3))).act([[1, 2]])
+
+
 def test_a_strided_parameter_trains_like_a_dense_one(play):
     env, dense = Linear(4, 3), nn.Linear(4, 3)
     strided = copy.deepcopy(dense)

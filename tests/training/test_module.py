@@ -57,10 +57,13 @@ def test_your_own_trainer_logs_checkpoints_and_resumes(tmp_path, events):
 
 @pytest.mark.parametrize("options", [{"max_steps": 120}, {}])
 def test_a_default_checkpoint_continues_to_a_larger_total(options, tmp_path):
-    (first := trainer(tmp_path, **options)).fit(make(299))
+    (first := trainer(tmp_path, max_epochs=1, **options)).fit(make(299))
     path = first.checkpoint_callback.best_model_path
-    trainer(tmp_path).fit(resumed := make(500), ckpt_path=path, weights_only=True)
+    trainer(tmp_path, max_epochs=1).fit(resumed := make(500), ckpt_path=path, weights_only=True)
     assert resumed.agent.learned == 500
+    (changed := make()).agent.floor = 0.1
+    with pytest.raises(ValueError, match=r"agent\.floor is 0\.1"):
+        trainer(tmp_path).fit(changed, ckpt_path=path, weights_only=True)
 
 
 def test_several_processes_are_refused(tmp_path):

@@ -1,6 +1,7 @@
 """Agents, oracles and environments as command-line options: named by class, built by signature."""
 
 import pkgutil
+import re
 from argparse import SUPPRESS, Action
 from functools import partial
 
@@ -11,6 +12,22 @@ from torchcb.training.building import build
 
 #: The command passes these itself, to each class that takes them.
 SUPPLIED = {"spec", "seed", "oracle"}
+#: What jsonargparse says about its own workings, and what to say instead.
+JARGON = {
+    r"- Expected a path but .*? invalid - | Source: command line .*": "",
+    r'Parser key "(.*?)":': r"\1:",
+    r"Problem with given class_path '(.*?)':": r"\1:",
+    r"\btorchcb\.(\w+\.)*": "",
+    r"'str' object does not support item assignment": "expected a list, as in [a, b].",
+}
+
+
+def plain(error: Exception) -> ValueError:
+    """A parser's error in the user's terms."""
+    message = " ".join(str(error).split())
+    for pattern, replacement in JARGON.items():
+        message = re.sub(pattern, replacement, message)
+    return ValueError(message)
 
 
 class PlainHelp(DefaultHelpFormatter):

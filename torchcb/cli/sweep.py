@@ -15,7 +15,7 @@ from jsonargparse import ArgumentError, ArgumentParser, Namespace
 from torchcb import catalogue, oracles
 from torchcb.agents import SquareCB
 from torchcb.cli import train
-from torchcb.cli.components import PlainHelp
+from torchcb.cli.components import PlainHelp, plain
 from torchcb.core.checks import check_choice
 from torchcb.training import SweepError, sweep
 from torchcb.training.building import takes
@@ -75,7 +75,7 @@ def main(arguments: list[str]) -> None:
     try:
         options = make_parser().parse_args(arguments)
     except ArgumentError as error:
-        raise ValueError(error) from error
+        raise plain(error) from error
     agents, problems = agent_entries(options), problem_entries(options)
     grid = ({"oracle": options.oracle} if options.oracle else {}) | options.grid | flags
     for name, values in sorted(grid.items(), key=lambda axis: "." in axis[0]):

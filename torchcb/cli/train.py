@@ -15,7 +15,7 @@ from tqdm import tqdm
 
 from torchcb import oracles
 from torchcb.agents import Agent, SquareCB
-from torchcb.cli.components import PlainHelp, add_component, maker_of
+from torchcb.cli.components import PlainHelp, add_component, maker_of, plain
 from torchcb.core.checks import check_seed
 from torchcb.envs import Environment, Table
 from torchcb.training import Result, train
@@ -84,7 +84,7 @@ def main(arguments: list[str]) -> None:
     agent = build_agent(agent_of(options), env.spec, rounds, seed)
     device = pick_device(options.device)
     out = Path(options.out) if options.out else new_folder(problem_name(options))
-    watch = f"Logging to {out}. To watch: {tensorboard_line(out)}"
+    watch = f"{describe(env, rounds)}\nLogging to {out}. To watch: {tensorboard_line(out)}"
     if options.resume and not (out / CHECKPOINT).exists():
         watch = f"{out} has no checkpoint, so this run starts at round 0.\n{watch}"
     try:
@@ -122,7 +122,7 @@ def parse(arguments: list[str]) -> tuple[Namespace, dict[str, Any]]:
             if options.oracle:
                 raise ValueError(f"--oracle: {options.agent.class_path} takes no oracle")
     except ArgumentError as error:
-        raise ValueError(error) from error
+        raise plain(error) from error
     # False keeps an option that was set to null. Its keyword differs between versions.
     config = yaml.safe_load(parser.dump(options, "yaml", False))
     if saved:
@@ -184,6 +184,21 @@ def problem_name(options: Namespace) -> str:
     if options.data:
         return Path(options.data.replace(OPENML, "openml")).name.split(".")[0]
     return options.env.class_path.rpartition(".")[2] if options.env else "digits"
+
+
+def describe(env: Environment, rounds: int) -> str:
+    """What is about to be played, so that a misread table shows at once."""
+
+    def some(names: list[str]) -> str:
+        return ", ".join(names if len(names) <= 12 else [*names[:8], "...", *names[-3:]])
+
+    if env.schema is None:
+        return f"Playing {rounds:,} rounds of {type(env).__name__}."
+    schema = env.schema
+    texts = [f"{name} ({len(kinds)} categories)" for name, kinds in schema.categories.items()]
+    parts = {"numbers": schema.numbers, "texts": texts, "actions": schema.actions}
+    lines = [f"  {len(names):,} {kind}: {some(names)}" for kind, names in parts.items() if names]
+    return "\n".join([f"Playing {rounds:,} rounds of a table with", *lines])
 
 
 def tensorboard_line(out: Path) -> str:

@@ -15,7 +15,9 @@ def as_tensor(name: str, value: Any, device: torch.device | str, copy: bool = Fa
     if not isinstance(value, Tensor):
         try:
             # NumPy keeps Python's floats in float64, and its copy is writable and in order.
-            value, copy = torch.from_numpy(np.array(value, order="C")), False
+            array = np.array(value, order="C")
+            mixed = array.dtype == object and array.ndim  # a data frame of floats and booleans
+            value, copy = torch.from_numpy(array.astype(np.float64) if mixed else array), False
         except (TypeError, ValueError) as error:
             raise ValueError(
                 f"{name}: expected a tensor or an array of numbers, got {value!r:.60}"

@@ -57,7 +57,7 @@ def check_context(context: Context, spec: Spec | None) -> None:
                 expected, got = ("some", "none") if wanted else ("none", "some")
                 raise ValueError(f"{name}: expected {expected} for {spec}, got {got}")
         if context.x is not None:
-            check_shape("x", context.x, (size, *spec.shape))
+            check_shape("x", context.x, (size if context.x.ndim > 1 else "B", *spec.shape))
         elif spec.size:
             raise ValueError(f"x: expected rows of shape {spec.shape}, got none")
         if context.choices is not None:

@@ -40,9 +40,14 @@ class Column:
             )
 
 
+def is_named(table: Any) -> bool:
+    """Whether it is a data frame or a mapping, whose columns have names."""
+    return isinstance(table, Mapping) or hasattr(table, "columns")
+
+
 def as_columns(table: Any, role: str = "features") -> dict[str, np.ndarray]:
     """The columns of a data frame, a mapping of names to arrays, or a 2-D array."""
-    if isinstance(table, Mapping) or hasattr(table, "columns"):
+    if is_named(table):
         names = table if isinstance(table, Mapping) else table.columns
         return {str(name): as_array(table[name]) for name in names}
     cells = as_array(table)
@@ -73,7 +78,7 @@ def find(name: str, names: Iterable[str], role: str) -> str:
     if len(matches) == 1:
         return matches[0]
     shown = names if len(names) <= 20 else [*names[:12], "...", *names[-5:]]
-    raise ValueError(f"{role}: found no one column named {name!r} among {', '.join(shown)}")
+    raise ValueError(f"{role}: expected one column named {name!r} among {', '.join(shown)}")
 
 
 def parse(name: str, cells: np.ndarray, categorical: bool = False) -> Column:

@@ -13,7 +13,9 @@ from torchcb.data.schema import Schema
 MAX_CATEGORIES = 1000
 #: Means and deviations are taken over at most this many evenly spaced rows.
 SCALE_ROWS = 2**14
-ID_NAME = re.compile(r"|column0+|unnamed: ?0|__index_level_0__|#|(.*[ _.])?(id|idx|index|row|no)")
+ID_NAME = re.compile(
+    r"|column0+|unnamed: ?0|__index_level_0__|#|(.*[ _.])?(id|idx|index|row|n[or]\.?)"
+)
 
 
 @dataclass(eq=False)

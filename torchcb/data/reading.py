@@ -31,7 +31,8 @@ CAUSES = {
     "Malformed JSON": "a line is not one whole JSON object, as JSON Lines requires",
     "Sniffed: false": "it is empty",
     "parsing dialect": "its lines do not fit one header; look for a title or blank lines "
-    "above the header, a line of spaces, an unclosed quote, or mixed line endings",
+    "above the header, a line of spaces, an unclosed quote, or mixed line endings; "
+    "save a workbook or UTF-16 text as CSV in UTF-8",
 }
 
 

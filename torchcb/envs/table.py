@@ -1,6 +1,6 @@
 """A table of data, played as a bandit."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from os import PathLike
 from typing import Any, Self
@@ -12,7 +12,7 @@ from torchcb.core import Context, Spec, generator
 from torchcb.core.checks import check_count, check_finite, check_seed
 from torchcb.core.files import digest
 from torchcb.data import Column, Features, Schema, as_columns, find, parse, read_file, read_openml
-from torchcb.data.columns import as_array, refuse_respellings, without_blank_rows
+from torchcb.data.columns import as_array, is_named, refuse_respellings, without_blank_rows
 from torchcb.data.encoding import parse_features
 from torchcb.envs.base import Environment, Rounds
 
@@ -26,7 +26,8 @@ class Table(Environment):
         features: A data frame, a mapping of names to columns, or an array. Text is one-hot
             encoded, and missing numbers are filled in and flagged. An array of integers
             (tokens), or one with more than two axes (images), is played as it is.
-        labels: (n,) classes. There is an action for each, in sorted order; the right one pays 1.
+        labels: (n,) classes, or the name of their column. There is an action for each, in sorted
+            order; the right one pays 1.
         rewards: Instead of labels, the (n, K) reward of each action.
         categorical: The names of columns whose numbers stand for categories.
         standardize: Give each column of numbers mean 0 and deviation 1.
@@ -54,6 +55,8 @@ class Table(Environment):
         super().__init__()
         if (labels is None) == (rewards is None):
             raise ValueError("labels: expected labels or rewards, and not both")
+        if is_named(features):
+            features, labels, categorical = _apart(features, labels, rewards, categorical)
         self.standardize, self.passes = standardize, check_count("passes", passes)
         self.seed = check_seed(seed)
         if rewards is None:
@@ -183,9 +186,23 @@ class Table(Environment):
         return self._shuffle[1]
 
 
+def _apart(
+    table: Any, labels: Any, rewards: Any, categorical: Sequence[str]
+) -> tuple[dict[str, np.ndarray], Any, list[str]]:
+    """The columns but for those that hold the answers, the labels, and the categorical columns."""
+    columns = as_columns(table)
+    declared = [
+        str(name) for name in getattr(table, "columns", ()) if str(table[name].dtype) == "category"
+    ]
+    if isinstance(labels, str):
+        labels = _parse_labels(name := find(labels, columns, "labels"), columns[name])
+    answers = as_columns(rewards) if is_named(rewards) else [str(getattr(labels, "name", None))]
+    columns = {name: cells for name, cells in columns.items() if name not in answers}
+    return columns, labels, [*categorical, *(name for name in declared if name in columns)]
+
+
 def _encode(features: Any, categorical: Sequence[str], standardize: bool) -> Features | np.ndarray:
-    named = isinstance(features, Mapping) or hasattr(features, "columns")
-    if not (named or categorical or np.ma.is_masked(features)):
+    if not (is_named(features) or categorical or np.ma.is_masked(features)):
         features = np.asarray(as_array(features))
         if features.ndim == 2 and features.dtype in (np.float32, np.float64) and len(features):
             return Features.fit(features, standardize=standardize)

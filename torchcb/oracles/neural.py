@@ -166,7 +166,15 @@ class Neural(Oracle):
             seeded(self.seed, "evaluate", self.replay.count, device=given.device),
             in_mode(self.module, training=False),
         ):
-            outputs = self._call(x, features)
+            try:
+                outputs = self._call(x, features)
+            except RuntimeError as error:
+                if given.is_floating_point():
+                    raise
+                raise ValueError(
+                    f"x: the module failed on {given.dtype}, which is passed on as tokens; "
+                    f"give measurements as floats. {error}"
+                ) from error
         actions = "K" if features is None else features.shape[1]
         check_shape("the module's output", outputs, (len(given), actions))
         return outputs

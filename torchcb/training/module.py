@@ -83,13 +83,15 @@ class BanditModule(LightningModule, Stateful):
         if not isinstance(agent, Agent):
             raise ValueError(f"agent: expected a torchcb.Agent, got {type(agent).__name__}")
         self.agent, self.totals = agent, Totals()
+        horizon = agent.spec.horizon if agent.spec and agent.needs_horizon else None
+        if rounds is None and horizon and not getattr(env, "length", None):
+            rounds = horizon
         self.stream = RoundStream(env, rounds, batch_size, self._boundary)
         self.delay = Delay(delay)
         self.automatic_optimization = False
-        self._earlier_rounds = agent.rounds
-        horizon = agent.spec and agent.spec.horizon
-        if agent.needs_horizon and horizon and self.stream.rounds > horizon:
-            raise ValueError(f"rounds: expected at most the horizon, {horizon}, got {rounds}")
+        self._earlier_rounds, self.earlier_updates = agent.rounds, agent.updates
+        if horizon and (total := self.stream.rounds) > horizon:
+            raise ValueError(f"rounds: expected at most the horizon, {horizon}, got {total}")
         if agent.learned and agent.schema and env.schema:
             _refuse_other_layout(agent.schema, env.schema)
         agent.schema = env.schema or agent.schema
@@ -101,6 +103,14 @@ class BanditModule(LightningModule, Stateful):
         settings |= {"env.data": env.checksum} if env.checksum else {}
         settings |= {"delay": self.delay.rounds} if self.delay.rounds else {}
         return settings | {"batch_size": self.stream.batch_size or "growing"}
+
+    def refuse_changes(self, before: dict[str, Any], after: dict[str, Any], place: object) -> None:
+        """Name the first setting that is not as it was, unless it is a horizon that is unused."""
+        for name in before | after:
+            then, now = before.get(name), after.get(name)
+            unused = name.endswith("spec.horizon") and not self.agent.needs_horizon
+            if then != now and not unused:
+                raise ValueError(f"resume: {name} is {now}, but {place} was run with {then}")
 
     def setup(self, stage: str) -> None:
         if self.trainer.world_size > 1:
@@ -148,11 +158,16 @@ class BanditModule(LightningModule, Stateful):
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         # Lightning restores its training data too late for `len`, and not at all after an epoch.
         checkpoint["stream"] = self.stream.state_dict()
-        checkpoint["delay"] = self.delay.state_dict()
+        checkpoint["delay"], checkpoint["settings"] = self.delay.state_dict(), self.settings()
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        self.refuse_changes(checkpoint["settings"], self.settings(), "the checkpoint")
         self.stream.load_state_dict(checkpoint["stream"])
         self.delay.load_state_dict(checkpoint["delay"])
+        # Lightning counts an epoch that was cut short as done, and would leave the rest unplayed.
+        if self.stream.position < self.stream.rounds and (self.trainer.max_epochs or -1) > 0:
+            epochs = max(self.trainer.max_epochs or 0, checkpoint["epoch"] + 2)
+            self.trainer.fit_loop.max_epochs = epochs
 
     def on_train_epoch_end(self) -> None:
         self.trainer.should_stop |= self.stream.position >= self.stream.rounds

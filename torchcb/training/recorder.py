@@ -47,7 +47,7 @@ class Recorder(Callback):
             "regret": totals.regret,
             "reward": totals.reward,
             "oracle_loss": totals.oracle_loss,
-            "updates": self.module.agent.updates,
+            "updates": self.module.agent.updates - self.module.earlier_updates,
             "seconds": time.perf_counter() - self.started,
         }
 
@@ -118,11 +118,7 @@ class Recorder(Callback):
         if total < rounds or (total > rounds and self.module.agent.needs_horizon):
             why = "a run cannot shrink" if total < rounds else "this agent plans for its horizon"
             raise ValueError(f"resume: rounds is {total}, but {place} has {rounds}, and {why}")
-        for name in before | self.settings:
-            then, now = before.get(name), self.settings.get(name)
-            unused = name.endswith("spec.horizon") and not self.module.agent.needs_horizon
-            if then != now and not unused:
-                raise ValueError(f"resume: {name} is {now}, but {place} was run with {then}")
+        self.module.refuse_changes(before, self.settings, place)
 
 
 def _bar_style() -> dict[str, Any]:

@@ -93,7 +93,7 @@ def train(
     Args:
         agent: Learns in place, and ends on the device that it came on.
         env: The problem.
-        rounds: The total. By default, all of a table's, or 10,000 of an endless environment's.
+        rounds: The total. By default, all of a table's, or else the agent's horizon, or 10,000.
         out: A folder that holds no other run. By default, a new one under runs/.
         batch_size: Rounds between updates. By default, 2% of the rounds so far.
         delay: A reward is learned only once this many more rounds have been played.
@@ -141,7 +141,7 @@ def pick_device(name: str | torch.device) -> torch.device:
     wanted = {"auto": present[:2][-1], "cuda": "cuda:0"}.get(str(name), str(name))
     if wanted not in present:
         raise ValueError(
-            f"device: expected auto or a device with float64 ({', '.join(present)}), got {name}"
+            f"device: expected auto, or one here with float64 ({', '.join(present)}), got {name}"
         )
     return torch.device(wanted)
 

@@ -141,7 +141,7 @@ def test_changed_data_or_a_new_version_is_played_again(sweep, tmp_path, monkeypa
     for count, cell in enumerate("23", 1):
         path.write_text("x,label\n" + "0,a\n1,b\n" * 10 + f"{cell},a\n")
         assert len(stored(sweep({"a": RIDGE}, {"t": path}, 1))) == count
-    monkeypatch.setattr("torchcb.training.sweeps.driver.version", lambda _: "99")
+    monkeypatch.setattr("torchcb.__version__", "99")
     assert len(stored(sweep({"a": RIDGE}, {"t": path}, 1))) == 3
 
 

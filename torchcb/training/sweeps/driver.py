@@ -3,7 +3,6 @@
 from collections.abc import Iterable, Mapping
 from contextlib import closing, nullcontext
 from dataclasses import astuple
-from importlib.metadata import version
 from itertools import islice
 from os import PathLike
 from pathlib import Path
@@ -11,6 +10,7 @@ from typing import Any
 
 from tqdm.auto import tqdm
 
+import torchcb
 from torchcb.core.checks import check_choice, check_count, check_seed
 from torchcb.training.building import Maker
 from torchcb.training.folder import RunFolder, new_folder
@@ -100,7 +100,7 @@ def sweep(
     place = connected(ray, workers, device) if ray else nullcontext(Processes(workers, device))
     with place as pool:
         keys: dict[Run, str] = {}
-        cells, release = [], version("torchcb")
+        cells, release = [], torchcb.__version__
         for problem, (game, total) in games.items():
             for agent, player in players.items():
                 shared = game.digest, player.digest, total, sizes[agent], delays[problem] or 0
