@@ -28,7 +28,7 @@ Method = Callable[..., Agent]
 def steps(
     method: Method, env: Environment, rounds: int, seed: int
 ) -> Iterator[tuple[Agent, Decision, Outcome]]:
-    """Play the batches that a sweep would, for experiments that look inside the agent."""
+    """Play the batches that a sweep would, for experiments that look inside a run."""
     agent = method(replace(env.spec, horizon=rounds), seed=seed)
     for batch in RoundStream(env, rounds, boundary=agent.next_boundary):
         decision = agent.act(batch.context)
@@ -37,16 +37,23 @@ def steps(
         yield agent, decision, outcome
 
 
+def each_round(
+    method: Method, env: Environment, rounds: int, seed: int
+) -> tuple[np.ndarray, Agent]:
+    """Each round's regret, where a sweep keeps each batch's, and the agent at the end."""
+    played = [(outcome.regret, agent) for agent, _, outcome in steps(method, env, rounds, seed)]
+    return torch.cat([regret for regret, _ in played]).numpy(), played[-1][1]
+
+
 def sweep(
     methods: Mapping[str, Method],
     problems: Mapping[str, Callable[..., Environment]],
     rounds: int | Mapping[str, int],
-    seeds: range = SEEDS,
 ) -> SweepResults:
     """Nothing is kept for next time, so the results are always those of the present code."""
     with TemporaryDirectory() as out:
         return torchcb.sweep(
-            methods, problems, seeds, out, rounds=rounds, device="cpu", progress=False
+            methods, problems, SEEDS, out, rounds=rounds, device="cpu", progress=False
         )
 
 

@@ -4,11 +4,11 @@ python experiments/reduction/regret.py [ENVIRONMENT]
 """
 
 import sys
+import time
 from dataclasses import replace
-from functools import partial
-from itertools import product
 
-from common import regret_at, sweep
+import numpy as np
+from common import each_round
 
 from torchcb import BatchedReduction, LinTS, LinUCB, Reduction, envs
 
@@ -24,13 +24,17 @@ problem = getattr(envs, sys.argv[1] if sys.argv[1:] else "Sphere")
 
 print("| Agent | d | Regret | Standard error | First tenth / last | Updates | Seconds |")
 print("|---|---|---|---|---|---|---|")
-results = sweep(METHODS, {f"{d}": partial(problem, d) for d in (5, 20)}, ROUNDS, SEEDS)
-for features, name in product(results.problems, results.agents):
-    curves = results[features, name]
-    first, nine_tenths, totals = regret_at(curves, [0.1 * ROUNDS, 0.9 * ROUNDS, ROUNDS])
-    print(
-        f"| {name} | {features} | {totals.mean():,.0f} "
-        f"| {totals.std(ddof=1) / len(SEEDS) ** 0.5:.0f} "
-        f"| {first.sum() / (totals - nine_tenths).sum():.1f} "
-        f"| {curves.updates[0, -1]:.0f} | {curves.seconds[:, -1].mean():.1f} |"
-    )
+for features in (5, 20):
+    for name, method in METHODS.items():
+        start = time.perf_counter()
+        runs = [each_round(method, problem(features, seed=seed), ROUNDS, seed) for seed in SEEDS]
+        seconds = (time.perf_counter() - start) / len(SEEDS)
+        tenths = np.stack([regret for regret, _ in runs]).reshape(len(SEEDS), 10, -1).sum(2)
+        totals = tenths.sum(1)
+        print(
+            f"| {name} | {features} | {totals.mean():,.0f} "
+            f"| {totals.std(ddof=1) / len(SEEDS) ** 0.5:.0f} "
+            f"| {tenths[:, 0].sum() / tenths[:, -1].sum():.1f} "
+            f"| {runs[0][1].updates} | {seconds:.1f} |",
+            flush=True,
+        )
