@@ -98,7 +98,7 @@ class Blend(Mixture):
             # Far more may be on offer, and the actions share a budget of tries to find it.
             reach = reach + 12 * span / actions
         doubt = 0.6 * width / span * stake(best, high, span, error)
-        return means, doubt + neglect(offered, played, actions, 0.8 * noise, reach)
+        return means, doubt + neglect(offered, played, actions, 1.3 * noise, reach)
 
     def update(self, context: Context, action: Tensor, reward: Tensor) -> None:
         reward, before = self.check_feedback(context, action, reward), self.rewards.high
