@@ -13,14 +13,16 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from statistics import mean, median
+from statistics import median
+from tempfile import TemporaryDirectory
 
+import numpy as np
 import torch
 from torch import Tensor
 
 import torchcb
 from torchcb import Agent, Context, Spec, envs, oracles
-from torchcb.envs import Environment, Rounds, Simulation, Table
+from torchcb.envs import Environment, Outcome, Rounds, Simulation, Table
 
 Row = list[str | float]
 
@@ -67,30 +69,45 @@ class LateAction(Simulation):
         return rounds
 
 
-def play(agent: Agent, env: Environment, rounds: int, unit: float = 1, zero: float = 0) -> Tensor:
-    """Each round's regret. The agent is paid unit * reward + zero."""
+class Rescaled(Table):
+    """Pays 1000 r - 500, and still counts mistakes."""
+
+    def play(self, rounds: Rounds, action: Tensor) -> Outcome:
+        outcome = super().play(rounds, action)
+        return Outcome(1000 * outcome.reward - 500, outcome.regret)
+
+
+def play(agent: Agent, env: Environment, rounds: int) -> Tensor:
+    """Each round's regret, where a sweep keeps each batch's."""
     regrets, start, rounds = [], 0, min(rounds, env.length or rounds)
     while start < rounds:
         batch = env.draw(start, start := min(rounds, start + max(1, start // 50)))
         decision = agent.act(batch.context)
         outcome = env.play(batch, decision.action)
-        agent.learn(decision, unit * outcome.reward + zero)
+        agent.learn(decision, outcome.reward)
         regrets.append(outcome.regret)
     return torch.cat(regrets)
+
+
+def mean_regrets(args: argparse.Namespace, names: list[str], problems: dict) -> np.ndarray:
+    """(problems, agents) means over the seeds."""
+    agents = {name: AGENTS[name] for name in names}
+    with TemporaryDirectory() as out:
+        results = torchcb.sweep(
+            agents, problems, args.seeds or 3, out, rounds=args.rounds, device="cpu"
+        )
+    return results.final("regret").mean(2)
 
 
 def units(args: argparse.Namespace) -> Iterator[Row]:
     yield ["Table", "Mistakes", "With 1000 r - 500", "With raw columns"]
     for path in args.data:
-        totals = []
-        for seed in range(args.seeds or 3):
-            plain, raw = (Table.from_file(path, standardize=on, seed=seed) for on in (True, False))
-            spec = replace(plain.spec, reward_range=None)
-            runs = [(plain, 1, 0), (plain, 1000, -500), (raw, 1, 0)]
-            totals.append(
-                [play(default(spec, seed), env, args.rounds, *pay).sum() for env, *pay in runs]
-            )
-        yield [path.name.split(".")[0], *torch.tensor(totals).mean(0).tolist()]
+        plain, raw = (Table.from_file(path, standardize=on) for on in (True, False))
+        paid = Rescaled.from_file(path)
+        for table in (plain, paid, raw):
+            table.spec = replace(table.spec, reward_range=None)
+        totals = mean_regrets(args, ["default"], {"plain": plain, "paid": paid, "raw": raw})
+        yield [path.name.split(".")[0], *totals[:, 0]]
 
 
 def lock_in(args: argparse.Namespace) -> Iterator[Row]:
@@ -118,13 +135,8 @@ def rivals(args: argparse.Namespace) -> Iterator[Row]:
     problems = {cls.__name__: cls for cls in (envs.Linear, envs.Nonlinear, envs.Clicks, envs.Wheel)}
     problems["Wheel, radius 0.95"] = partial(envs.Wheel, 0.95)
     yield ["Agent", *problems]
-    for name in args.agents:
-        row: Row = [name]
-        for problem in problems.values():
-            played = [problem(seed=seed) for seed in range(args.seeds or 3)]
-            runs = [play(AGENTS[name](e.spec, seed=e.seed), e, args.rounds) for e in played]
-            row.append(mean(run.sum().item() for run in runs))
-        yield row
+    for name, totals in zip(args.agents, mean_regrets(args, args.agents, problems).T, strict=True):
+        yield [name, *totals]
 
 
 def main() -> None:
