@@ -14,6 +14,8 @@ pytestmark = [
     pytest.mark.filterwarnings("ignore::ResourceWarning"),
     pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning"),
 ]
+#: A dead node is noticed within a second. A busy one still has ten seconds for each answer.
+ALERT = {"health_check_initial_delay_ms": 0, "health_check_period_ms": 100}
 
 
 @pytest.fixture
@@ -37,7 +39,7 @@ def cluster(request, monkeypatch):
         node = {"node_ip_address": "127.0.0.1", "num_cpus": 1, "resources": {"TPU": 0}}
         nodes = Cluster(shutdown_at_exit=False, enable_token_auth=False)
         try:
-            nodes.add_node(**node, include_dashboard=False, no_monitor=True)
+            nodes.add_node(**node, include_dashboard=False, no_monitor=True, _system_config=ALERT)
             nodes.add_node(**node, num_gpus=getattr(request, "param", 0))
             yield nodes
         finally:
