@@ -101,10 +101,10 @@ def test_refused_calls_change_nothing():
     ledger = ledger_in()
     assert ledger.act(X[:2], now=0, ids=[7, "b"])[0] == ["7", "b"]
     for call, message in (
-        (lambda: ledger.act(X[:1], now=0, ids="b"), "got 'b' again"),
-        (lambda: ledger.act(X[:2], now=0, ids=["c", "c"]), "got 'c' again"),
-        (lambda: ledger.act(X[:2], now=0, ids=["c"]), "each of 2 rounds"),
-        (lambda: ledger.act(X[:1, :1], now=0), "x: expected shape"),
+        (lambda: ledger.act(X[:1], now=50, ids="b"), "got 'b' again"),
+        (lambda: ledger.act(X[:2], now=50, ids=["c", "c"]), "got 'c' again"),
+        (lambda: ledger.act(X[:2], now=50, ids=["c"]), "each of 2 rounds"),
+        (lambda: ledger.act(X[:1, :1], now=50), "x: expected shape"),
         (lambda: ledger.reward([7, "b"], [1, torch.nan], now=50), "got nan in row 1"),
         (lambda: ledger.reward([7.0], [1], now=50), "texts or whole numbers"),
         (lambda: ledger.advance(torch.inf), "now: expected a finite"),
@@ -153,6 +153,25 @@ def test_a_folder_has_one_ledger(tmp_path):
     (tmp_path / "log.jsonl").write_text("{")
     with pytest.raises(ValueError, match="bytes that the ledger wrote"):
         Ledger.load(tmp_path)
+
+
+def test_a_start_that_fails_leaves_the_folder_free(tmp_path, monkeypatch):
+    def full(*_, **__):
+        raise OSError("no space left")
+
+    with monkeypatch.context() as patch:
+        patch.setattr(torch, "save", full)
+        with pytest.raises(OSError, match="no space") as failure:
+            ledger_in(tmp_path)
+    ledger_in(tmp_path).close()
+    del failure  # until here it kept the first ledger, and any lock of its, alive
+
+
+def test_a_reward_for_another_ledgers_decision_matches_nothing():
+    ids, _ = ledger_in().act(X[:2], now=0)
+    restarted = ledger_in()
+    restarted.act(X[2:4], now=1)
+    assert restarted.reward(ids, [1, 1], now=2) == [False, False]
 
 
 def test_a_changing_catalogue_is_logged_and_read_back(tmp_path, device):

@@ -3,6 +3,7 @@
 import json
 import logging
 import math
+import secrets
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -20,7 +21,7 @@ from torchcb import saving
 from torchcb.agents import Agent
 from torchcb.core import Context, Decision
 from torchcb.core.checks import as_tensor, check_count, check_finite, check_number, check_shape
-from torchcb.core.inputs import build_context
+from torchcb.core.inputs import build_context, check_context
 from torchcb.logs import journal
 from torchcb.logs.pending import Pending
 
@@ -72,14 +73,17 @@ class Ledger:
         self.clock, self.folder = -math.inf, None if folder is None else Path(folder).expanduser()
         self._pending = Pending()
         self._held: dict[str, float] = {}
-        self._starts = self._logged = 0
+        self._logged = 0
         self._mutex, self._stopped, self._saved = RLock(), "", time.monotonic()
         if self.folder is not None:
-            if (self.folder / CHECKPOINT).exists() or (self.folder / LOG).exists():
-                raise ValueError(f"folder: {folder} is in use; to continue it, call Ledger.load")
             self.folder.mkdir(parents=True, exist_ok=True)
-            self._claim = _claim(self.folder)
-            self.save()
+            with _claiming(self.folder) as self._claim:
+                log = self.folder / LOG  # a start that failed leaves an empty one
+                if (self.folder / CHECKPOINT).exists() or (log.exists() and log.stat().st_size):
+                    raise ValueError(
+                        f"folder: {folder} is in use; to continue it, call Ledger.load"
+                    )
+                self.save()
 
     @classmethod
     def load(cls, folder: str | PathLike[str], module: nn.Module | None = None, **own: Any) -> Self:
@@ -90,8 +94,7 @@ class Ledger:
         folder = Path(folder).expanduser()
         if not (folder / CHECKPOINT).is_file():
             raise ValueError(f"folder: there is no ledger in {folder}")
-        claim = _claim(folder)
-        try:
+        with _claiming(folder) as claim:
             saved = saving.read(folder / CHECKPOINT)
             if "ledger" not in saved:
                 raise ValueError(f"folder: {folder} holds an agent, but no ledger")
@@ -100,9 +103,6 @@ class Ledger:
             ledger.load_state_dict(saved["ledger"])
             ledger.folder, ledger._claim = folder, claim
             ledger.save()
-        except BaseException:
-            claim.release()
-            raise
         for partial in folder.glob(f".{CHECKPOINT}.*.partial"):
             partial.unlink()
         return ledger
@@ -131,23 +131,21 @@ class Ledger:
 
         Your own `ids` are texts or whole numbers, which you must never use twice.
         """
-        given = None if ids is None else _as_ids(ids)
         parts = x, action_features, mask, choices
-        if isinstance(x, Context):
-            size = len(x)
-        else:
-            size = len(build_context(*parts, first_round=0, device=self.agent.device))
-        with self._at(now):
-            if len(self) + size > self.capacity:
-                raise ValueError(
-                    f"capacity: expected at most {self.capacity:,} pending decisions, got "
-                    f"{len(self):,} and {size:,} more; raise it, or shorten the window"
-                )
-            # A crash takes back round numbers, and a reward for a lost one must match nothing.
-            rounds = range(self.agent.rounds, self.agent.rounds + size)
-            ids = [f"{self._starts}-{round}" for round in rounds] if given is None else given
+        if not isinstance(context := x, Context):
+            context = build_context(*parts, first_round=0, device=self.agent.device)
+        check_context(context, self.agent.spec)
+        size = len(context)
+        ids = _new_ids(size) if ids is None else _as_ids(ids)
+        with self._running():
             self._check_new(ids, size)
-            self._pending.add(ids, decision := self.agent.act(*parts), self.clock)
+            with self._at(now):
+                if len(self) + size > self.capacity:
+                    raise ValueError(
+                        f"capacity: expected at most {self.capacity:,} pending decisions, got "
+                        f"{len(self):,} and {size:,} more; raise it, or shorten the window"
+                    )
+                self._pending.add(ids, decision := self.agent.act(*parts), self.clock)
         return ids, decision
 
     def reward(self, ids: Any, reward: Any, *, now: float) -> list[bool]:
@@ -196,7 +194,7 @@ class Ledger:
 
     def state_dict(self) -> dict[str, Any]:
         """All but the agent, which has its own."""
-        numbers = {"clock": self.clock, "starts": self._starts, "logged": self._logged}
+        numbers = {"clock": self.clock, "logged": self._logged}
         waiting = {"pending": self._pending.state_dict(), "held": json.dumps(self._held)}
         return numbers | waiting | {"counts": dict(self.counts)}
 
@@ -204,7 +202,6 @@ class Ledger:
         self._pending.load_state_dict(state["pending"])
         self._held, self.counts = json.loads(state["held"]), dict(state["counts"])
         self.clock, self._logged = state["clock"], state["logged"]
-        self._starts = max(self._starts, state["starts"]) + 1
 
     @contextmanager
     def _running(self) -> Iterator[None]:
@@ -264,13 +261,25 @@ class Ledger:
             seen.add(id)
 
 
-def _claim(folder: Path) -> Any:
+@contextmanager
+def _claiming(folder: Path) -> Iterator[Any]:
+    """Lock a folder, and keep the lock unless the block fails."""
     lock = FileLock(folder / ".lock", thread_local=False)
     try:
         lock.acquire(timeout=0)
     except Timeout:
         raise ValueError(f"folder: another ledger is open in {folder}") from None
-    return lock
+    try:
+        yield lock
+    except BaseException:
+        lock.release()
+        raise
+
+
+def _new_ids(count: int) -> list[str]:
+    """Ids that no seed or count decides, since a restart or a twin server would repeat those."""
+    token = secrets.token_hex(8)
+    return [f"{token}-{row}" for row in range(count)]
 
 
 def _as_ids(ids: Any) -> list[str]:
