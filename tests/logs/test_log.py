@@ -73,7 +73,8 @@ def test_numbered_columns_go_by_number_not_by_spelling():
         (",0.25,1,0", ",0,1,0", "'propensity': expected above 0 and at most 1, got 0.0 in row 2"),
         (",0.25,1,0", ",50,1,0", "got 50.0 in row 2"),
         (",0.25,1,0", ",,1,0", "'propensity': expected a number, got an empty cell in row 2"),
-        ("b,1,", "b,yes,", "'reward': expected a number like the rest, got 'yes' in row 1"),
+        ("b,1,", "b,yes,", "'reward': expected a number, got 'yes' in row 1$"),
+        ("a,0.5,", "a,5%,", "'reward': expected a number, got '5%' in row 3$"),
         ("Oslo,b", "Oslo,", "expected an action, got an empty cell in row 1"),
         ("Oslo,b", "Oslo,c", "one of the actions a, b, got 'c' in row 1"),
         ("2024-01-02", "01/02/2024", "got '01/02/2024' in row 3"),
@@ -109,6 +110,11 @@ def test_json_lines_may_mix_numbers_and_texts_but_not_be_torn(tmp_path):
         Log.from_file(written(tmp_path, text + '{"act', "b.jsonl"), propensity=None)
 
 
+def test_a_reward_may_be_true_or_false(tmp_path):
+    path = written(tmp_path, "action,reward\na,True\nb,false\n")
+    assert Log.from_file(path, propensity=None).reward.tolist() == [1, 0]
+
+
 def test_unused_columns_are_not_parsed(tmp_path):
     path = written(tmp_path, CSV.replace(",30,", ",3O,"))
     assert Log.from_file(path, features=["city"]).spec.features == 2
@@ -130,6 +136,13 @@ def test_an_agent_reads_a_log_with_its_own_encoding():
     assert evaluate(log, agent)["snips"].value > 0.95
 
 
+def test_a_models_columns_are_in_the_logs_order_whatever_the_agents():
+    action = np.array(["a", "b"] * 100)
+    parts = {"size": np.ones(200)}, action, action == "a", [0.5] * 200
+    warm_start(agent := SquareCB(Ridge(Log(*parts).spec)), Log(*parts))
+    assert evaluate(Log(*parts, actions=["b", "a"]), agent, [0, 1])["dm"].value > 0.95
+
+
 def played(env=None, rows=300):
     env = env or torchcb.envs.Linear(3, 4)
     rounds = env.draw(0, rows)
@@ -146,6 +159,27 @@ def test_a_warm_start_is_the_same_as_having_learned(propensities, device):
     live.learn(decision, reward)
     assert (warm.rounds, warm.learned) == (0, 300)
     torch.testing.assert_close(warm.probs(log.context), live.probs(log.context))
+
+
+def test_a_second_log_is_later_than_the_first():
+    action = torch.arange(1000) % 2
+    rewards = action, 1 - action
+    twice, once = (SquareCB(Ridge(torchcb.Spec(0, 2), half_life=50)) for _ in range(2))
+    for reward in rewards:
+        warm_start(twice, Log(None, action, reward))
+    warm_start(once, Log(None, action.repeat(2), torch.cat(rewards)))
+    for agent in (twice, once):
+        agent.learn(agent.act(mask=torch.ones(20, 2, dtype=torch.bool)), torch.ones(20))
+    torch.testing.assert_close(twice.oracle.fit.solution, once.oracle.fit.solution)
+
+
+def test_a_log_that_is_refused_late_teaches_nothing():
+    spec = torchcb.Spec(0, 2, reward_range=(0, 1), horizon=10)
+    agent, reward = SquareCB(Ridge(spec), gamma="theorem"), torch.zeros(5000)
+    before, reward[-1] = copy.deepcopy(agent.state_dict()), 7
+    with pytest.raises(ValueError, match=r"got 7\.0 in row 903, counting from row 4096"):
+        warm_start(agent, Log(None, torch.arange(5000) % 2, reward))
+    torch.testing.assert_close(agent.state_dict(), before, rtol=0, atol=0)
 
 
 def test_an_agent_that_needs_propensities_refuses_a_log_without():

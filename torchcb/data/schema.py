@@ -9,7 +9,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchcb.data.columns import Column, as_array, as_columns, find, parse
+from torchcb.data.columns import Column, _number, as_array, as_columns, find, parse
+
+TRUTHS = {"false": 0.0, "true": 1.0}
 
 
 @dataclass(frozen=True, repr=False)
@@ -116,12 +118,14 @@ class Schema:
 
 
 def as_numbers(name: str, cells: np.ndarray, required: bool = True) -> np.ndarray:
-    """A column that must hold finite numbers, in float64. A missing one may be NaN."""
-    column = parse(name, cells)
-    if column.categories is not None:
-        words = [parse(name, np.array([text])).categories is not None for text in column.categories]
-        column.refuse(np.array(words)[column.values], "a number")
+    """A column that must hold finite numbers, in float64. True is 1; a gap may be NaN."""
+    column = parse(name, cells, categorical=cells.dtype.kind not in "biuf")
     values = column.values
+    if column.categories is not None:
+        numbers = [TRUTHS.get(text.casefold(), _number(text)) for text in column.categories]
+        words = np.array([number is None for number in numbers], dtype=bool)
+        column.refuse(words[values], "a number")
+        values = np.array(numbers, dtype=np.float64)[values]
     Column(name, values).refuse(~np.isfinite(values) if required else np.isinf(values), "a number")
     return values
 

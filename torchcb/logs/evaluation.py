@@ -3,7 +3,6 @@
 import math
 from typing import Any
 
-from torchcb.agents import Agent
 from torchcb.core import Spec
 from torchcb.core.checks import check_number, check_range, check_seed
 from torchcb.logs import estimators
@@ -40,6 +39,7 @@ def evaluate(
         model: (n, K) predicted rewards, or an oracle, fitted to other rows; or a function that
             builds an oracle from a spec, to be cross-fitted; or False, for the estimators that
             need none. By default the log's own `model`, or else a cross-fitted `Ridge`.
+            Columns, as a target's, are in the order of `log.action_names`.
         reward_range: The lowest and highest possible reward. By default, those in the log.
         confidence: The intervals' level.
         switch: The weight above which "switch_dr" trusts the model alone.
@@ -56,8 +56,6 @@ def evaluate(
     bounds = Spec(0, None, reward_range=reward_range).reward_range
     if bounds:
         check_range("reward", log.reward, *bounds, f"{bounds[0]:g} to {bounds[1]:g} (reward_range)")
-    if isinstance(target, Agent):
-        log = log.under(target.schema)
     rows = weigh(log, target, model, check_seed(seed))
     return _Judge(rows, bounds, confidence).evaluation(switch, shrinkage)
 

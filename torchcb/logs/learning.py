@@ -1,5 +1,6 @@
 """Learning from a log: an agent's warm start, and reward models for evaluation."""
 
+import copy
 from collections.abc import Callable
 from dataclasses import replace
 
@@ -37,14 +38,28 @@ def _replay(agent: Agent, log: Log) -> None:
     needs = getattr(agent, "needs_propensities", not hasattr(agent, "oracle"))
     if needs and log.propensity is None:
         raise ValueError(f"log: {type(agent).__name__} needs propensities, and this log has none")
+    # Forgetting goes by rounds, so the log must come after whatever the agent knows already.
+    forgets = any(getattr(part, "half_life", None) for part in agent.modules())
+    first = agent.rounds if forgets and agent.learned else agent.rounds - len(log)
+    before = copy.deepcopy(agent.state_dict())
     for start in range(0, len(log), BATCH):
         part = log[start : start + BATCH]
-        context = part.context
-        context.round += agent.rounds - len(log) + start
-        propensity = torch.ones_like(part.reward) if part.propensity is None else part.propensity
-        unknown = part.reward.new_tensor(torch.nan).expand(len(part), len(log.action_names))
-        probs = unknown if part.probs is None else part.probs
-        agent.learn(Decision(context, part.action, propensity, probs), part.reward)
+        try:
+            agent.learn(_as_decision(part, first + start), part.reward)
+        except ValueError as error:
+            if not start:
+                raise
+            agent.load_state_dict(before)
+            raise ValueError(f"{error}, counting from row {start} in time order") from error
+    agent.rounds = first + len(log)
+
+
+def _as_decision(log: Log, first_round: int) -> Decision:
+    context = log.context
+    context.round += first_round
+    propensity = torch.ones_like(log.reward) if log.propensity is None else log.propensity
+    unknown = log.reward.new_tensor(torch.nan).expand(len(log), len(log.action_names))
+    return Decision(context, log.action, propensity, unknown if log.probs is None else log.probs)
 
 
 class CrossFit:

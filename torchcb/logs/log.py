@@ -1,7 +1,7 @@
 """Past decisions and their rewards."""
 
 import copy
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import fields, replace
 from os import PathLike
 from typing import Any, Self
@@ -22,7 +22,7 @@ from torchcb.core.checks import (
 )
 from torchcb.core.records import Rows, take
 from torchcb.data import Column, Features, Schema, as_columns, read_file
-from torchcb.data.columns import as_array, without_blank_rows
+from torchcb.data.columns import as_array, is_named, without_blank_rows
 from torchcb.data.encoding import parse_features
 from torchcb.logs.fields import read_actions, rename
 from torchcb.logs.journal import MARK
@@ -86,7 +86,7 @@ class Log:
         self.probs, self.mask = self._part("probs", probs, 1), self._part("mask", mask, 1)
         self.action_features = self._part("action_features", action_features, 2)
 
-        tabular = isinstance(features, Mapping) or hasattr(features, "columns")
+        tabular = is_named(features)
         if actions is None and schema is not None and tabular:
             actions = schema.actions
         self._read_actions(as_array(action), actions)

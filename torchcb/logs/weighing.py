@@ -1,5 +1,6 @@
 """One walk through a log, which leaves a few numbers for each row."""
 
+import copy
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -45,8 +46,14 @@ class Weighed:
 @torch.no_grad()
 def weigh(log: Log, target: Any, model: Any, seed: int) -> Weighed:
     """The arguments are those of `evaluate`."""
-    if log.propensity is None:
+    if (propensity := log.propensity) is None:
         raise ValueError("log: expected propensities, which evaluation needs, got none")
+    if not (model is None or model is False or callable(model)):
+        log = copy.copy(log)  # as a part of the log, its columns follow their actions
+        log.model = _matrix("model", model, log)
+        model = None
+    if isinstance(target, Agent):
+        log = log.under(target.schema)
     policy = _policy(log, log.target if target is None else target)
     oracle = _model(log, log.model if model is None else model, seed)
     weight, unsupported = torch.empty_like(log.reward), 0.0
@@ -62,7 +69,7 @@ def weigh(log: Log, target: Any, model: Any, seed: int) -> Weighed:
             valid[rows] = (probs >= 0).all(1) & ((total - 1).abs() <= 0.01)
             weight[rows] = total
             check_rows("target", weight, valid, "probabilities, none negative, whose sum is 1")
-        weight[rows] = pick(probs, part.action) / total / log.propensity[rows]
+        weight[rows] = pick(probs, part.action) / total / propensity[rows]
         if (barred := _barred(part, never)) is not None:
             unsupported += ((probs * barred) @ ones / total).sum().item()
         if oracle and predicted is not None and direct is not None:
@@ -123,9 +130,13 @@ def _model(log: Log, model: Any, seed: int) -> Source | None:
 
 
 def _given(name: str, value: Any, log: Log) -> Source:
-    matrix = as_tensor(name, value, "cpu")
-    matrix = _of_each_action(name, matrix.expand(len(log), -1) if matrix.ndim == 1 else matrix, log)
+    matrix = _matrix(name, value, log)
     return lambda rows, _: matrix[rows]
+
+
+def _matrix(name: str, value: Any, log: Log) -> Tensor:
+    matrix = as_tensor(name, value, "cpu")
+    return _of_each_action(name, matrix.expand(len(log), -1) if matrix.ndim == 1 else matrix, log)
 
 
 def _of_each_action(name: str, values: Tensor, log: Log) -> Tensor:
