@@ -52,6 +52,14 @@ def test_a_saved_agent_and_uniform_play_can_be_targets(capsys, frame, tmp_path):
     assert "cannot rank" in run(capsys, frame, tmp_path, "--target", "uniform")[1]
 
 
+def test_an_agents_features_are_not_taken_for_a_model(capsys, frame, tmp_path):
+    frame = frame.drop(columns=["model_tea", "model_cola"]).rename(columns={"city": "model_city"})
+    log = torchcb.Log.from_table(frame[:200], features=["model_city"], drop=["timestamp"])
+    torchcb.warm_start(agent := torchcb.SquareCB(torchcb.oracles.Ridge(log.spec)), log)
+    torchcb.save(agent, path := tmp_path / "agent.pt")
+    assert "is better" in run(capsys, frame[200:], tmp_path, "--agent", str(path))[1]
+
+
 def test_a_missing_propensity_column_is_refused(capsys, frame, tmp_path):
     frame = frame.rename(columns={"propensity": "p"})
     status, _, err = run(capsys, frame, tmp_path)

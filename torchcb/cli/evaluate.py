@@ -77,20 +77,22 @@ def read_log(options: Namespace, agent: Any) -> Log:
     names = read_names(options.log)
     columns = ("action", "reward", "propensity", "probs", "mask", "features", "drop", "categorical")
     parts = {name: value for name in columns if (value := getattr(options, name)) is not None}
-    usual = [pattern for pattern in (TARGET, MODEL) if matching(pattern, names)]
-    if agent is None and options.target != "uniform":
-        parts["target"] = options.target or TARGET
-    if options.model != "none" and (options.model or MODEL in usual):
-        parts["model"] = options.model or MODEL
     if agent is not None and agent.schema is not None:
         parts["schema"] = agent.schema
         if MARK not in names:
             parts["features"] = agent.schema.columns
-    elif agent is None and ("model" in parts or options.model == "none"):
+    # A feature may well be called "model_year".
+    others = [name for name in names if name not in parts.get("features", ())]
+    targets, models = (matching(pattern, others).values() for pattern in (TARGET, MODEL))
+    if agent is None and options.target != "uniform":
+        parts["target"] = options.target or TARGET
+    if options.model != "none" and (options.model or models):
+        parts["model"] = options.model or MODEL
+    if agent is None and ("model" in parts or options.model == "none"):
         parts |= {"features": (), "categorical": ()}
-    # The order of the rows does not matter here.
-    stamps = [n for n in names if is_timestamp(n) and n not in parts.get("features", ())]
-    return Log.from_file(options.log, **parts | {"drop": [*parts.get("drop", ()), *usual, *stamps]})
+    stamps = filter(is_timestamp, others)  # the order of the rows does not matter here
+    parts["drop"] = [*parts.get("drop", ()), *targets, *models, *stamps]
+    return Log.from_file(options.log, **parts)
 
 
 def print_json(evaluation: Evaluation, diagnostics: bool) -> None:
