@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from torchcb.core import Context, Spec
+from torchcb.core import Context, Spec, pick
 from torchcb.core.checks import check_count, check_seed
 from torchcb.oracles.base import Oracle, require_scorable
 from torchcb.oracles.kernel import Kernel
@@ -88,7 +88,7 @@ class Blend(Mixture):
         low, high, mask = self.rewards.low, self.rewards.high, context.mask
         error = self.stacking.error or self.rewards.deviation
         best = (means if mask is None else means.where(mask, -torch.inf)).amax(1, keepdim=True)
-        offered, played = self.tally(context)
+        offered, played, surprise = self.tally(context)
         actions = means.shape[1] if mask is None else mask.sum(1, keepdim=True).double()
         noise, reach = torch.full_like(best, error), span * ((played == 0).double() + 0.5)
         if self.spec.reward_range or self.highest > 1:
@@ -98,11 +98,17 @@ class Blend(Mixture):
             # Far more may be on offer, and the actions share a budget of tries to find it.
             reach = reach + 12 * span / actions
         doubt = 0.6 * width / span * stake(best, high, span, error)
+        # A model that all the actions share can go on underrating one. Chance is discounted.
+        doubt += (surprise - 2 * error / played.clamp_min(1).sqrt()).clamp_min(0)
         return means, doubt + neglect(offered, played, actions, 1.3 * noise, reach)
 
     def update(self, context: Context, action: Tensor, reward: Tensor) -> None:
         reward, before = self.check_feedback(context, action, reward), self.rewards.high
+        surprise = torch.zeros_like(reward)
+        if context.action_features is not None and len(context) and self.rewards.span:
+            alone = pick(context.action_features, action).unsqueeze(1)
+            surprise = reward - self(Context(context.x, alone, round=context.round))[:, 0]
         super().update(context, action, reward)
-        self.tally.add(context, action)
+        self.tally.add(context, action, surprise)
         earlier = self.highest if self.rewards.high == before else 0
         self.highest = earlier + int((reward == self.rewards.high).sum())

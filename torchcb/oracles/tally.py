@@ -24,36 +24,40 @@ class Tally(Float64):
     """Counts for the 4,096 actions offered most often. An action with features is known by them."""
 
     keys: Tensor  # (n,), sorted
-    counts: Tensor  # (n, 2): offered, played
+    records: Tensor  # (n, 3): times offered, times played, recent mean surprise
 
     def __init__(self, actions: int | None) -> None:
         super().__init__()
         self.actions = actions
         self.register_resizable("keys", torch.zeros(1, dtype=torch.int64))
-        self.register_resizable("counts", torch.zeros(1, 2, dtype=torch.int64))
+        self.register_resizable("records", torch.zeros(1, 3, dtype=torch.float64))
 
-    def forward(self, context: Context) -> tuple[Tensor, Tensor]:
-        """The (B, K) numbers of times that each action was offered, and played."""
+    def forward(self, context: Context) -> tuple[Tensor, ...]:
+        """The (B, K) numbers of times that each action was offered and played, and its surprise."""
         keys = _keys(context, self.actions or 0).contiguous()
         place = torch.searchsorted(self.keys, keys).clamp_max_(len(self.keys) - 1)
-        counts = self.counts[place] * (self.keys[place] == keys).unsqueeze(2)
-        offered, played = counts.double().unbind(2)
-        return offered, played
+        return (self.records[place] * (self.keys[place] == keys).unsqueeze(2)).unbind(2)
 
-    def add(self, context: Context, action: Tensor) -> None:
+    def add(self, context: Context, action: Tensor, surprise: Tensor) -> None:
+        """Count B rounds. `surprise` (B,) is by how much each reward beat its prediction."""
         keys = _keys(context, self.actions or 0)
         offered = keys.flatten() if context.mask is None else keys[context.mask]
         sizes = len(self.keys), len(offered), len(action)
         keys, places = torch.cat([self.keys, offered, pick(keys, action)]).unique(
             return_inverse=True
         )
-        old, *new = places.split(sizes)
-        counts = torch.stack([part.bincount(minlength=len(keys)) for part in new], 1)
-        counts[old] += self.counts
+        old, shown, chosen = places.split(sizes)
+        records = self.records.new_zeros(len(keys), 3).index_copy_(0, old, self.records)
+        offers, plays = (part.bincount(minlength=len(keys)) for part in (shown, chosen))
+        totals = records.new_zeros(len(keys)).index_put_((chosen,), surprise, accumulate=True)
+        # An action's play number t counts in proportion to t^2, since the predictions improve.
+        share = 1 - (records[:, 1] / (records[:, 1] + plays).clamp_min(1)) ** 3
+        records[:, 2].lerp_(totals / plays.clamp_min(1), share)
+        records[:, :2] += torch.stack([offers, plays], 1)
         if len(keys) > CAPACITY:
-            kept = counts[:, 0].argsort(descending=True, stable=True)[:CAPACITY].sort().values
-            keys, counts = keys[kept], counts[kept]
-        self.keys, self.counts = keys, counts
+            kept = records[:, 0].argsort(descending=True, stable=True)[:CAPACITY].sort().values
+            keys, records = keys[kept], records[kept]
+        self.keys, self.records = keys, records
 
 
 def _keys(context: Context, actions: int) -> Tensor:
