@@ -76,3 +76,16 @@ def test_the_theorem_does_not_cover_a_ridge_that_forgets():
     spec = Spec(2, 2, reward_range=(0, 1), horizon=100)
     with pytest.raises(ValueError, match="oracle_regret"):
         SquareCB(Ridge(spec, half_life=10), gamma="theorem")
+
+
+@pytest.mark.parametrize("oracle", [Ridge, torchcb.oracles.default])
+def test_one_huge_reward_is_forgotten(oracle, stream):
+    agent, hits = torchcb.SquareCB(oracle(torchcb.Spec(2, 3), half_life=100)), []
+    for batch in range(130):
+        x = torch.randn(50, 2, generator=stream)
+        decision = agent.act(x)
+        hits.append((decision.action == (x[:, 0] > 0)).double())
+        reward = torch.bernoulli(0.2 + 0.6 * hits[-1], generator=stream)
+        reward[0] = 1e4 if batch == 10 else reward[0]
+        agent.learn(decision, reward)
+    assert torch.cat(hits[-20:]).mean() > 0.75

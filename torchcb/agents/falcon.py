@@ -49,7 +49,7 @@ class FALCON(RegressionAgent):
 
     def update(self, decision: Decision, reward: Tensor) -> bool:
         super().update(decision, reward)
-        count, deviation = self.rewards.count, self.rewards.deviation
+        count, deviation = self.learned + len(reward), self.rewards.deviation
         if count < self.next_boundary(self.learned):
             return False
         self.frozen = copy.deepcopy(self.oracle)

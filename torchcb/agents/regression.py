@@ -35,7 +35,8 @@ class RegressionAgent(Agent):
                 "torchcb.oracles.Neural makes one of any module"
             )
         super().__init__(spec or oracle.spec, seed, floor)
-        self.oracle, self.rewards = oracle, RewardScale()
+        self.oracle = oracle
+        self.rewards = RewardScale(half_life=oracle.half_life)
         # A user's subclass runs in a fork of the global generator, and its output is checked.
         self._built_in = type(self).__module__.startswith("torchcb.")
         self.needs_fork = not (self._built_in and oracle.self_contained)
@@ -60,7 +61,7 @@ class RegressionAgent(Agent):
 
     def update(self, decision: Decision, reward: Tensor) -> bool | None:
         teach(self.oracle, decision.context, decision.action, reward)
-        self.rewards.add(reward)
+        self.rewards.add(reward, decision.context.round)
         return None
 
     def predictions(self, context: Context, oracle: Oracle | None = None) -> Tensor:

@@ -21,6 +21,8 @@ class Oracle(Stateful):
     self_contained = False
     #: The multiple of `width` that SquareCB adds to its scores, unless it is given another.
     suggested_optimism = 0.0
+    #: The rounds in which it forgets half of a row, if it does. An agent's scales then forget too.
+    half_life: float | None = None
     #: The constant of SquareCB's adaptive gamma. A width that explores well allows a larger one.
     suggested_gamma_scale = 10.0
 

@@ -75,10 +75,10 @@ class Blend(Mixture):
             oracles += [network] if half_life else [Kernel(spec, capacity=capacity), network]
         if (spec.size + 1) * (spec.action_features + 1) <= MAX_LINEAR:
             oracles.append(ScaledRidge(spec, half_life=half_life))
-        super().__init__(spec, oracles, head_start=8.0)
+        super().__init__(spec, oracles, head_start=8.0, half_life=half_life)
         self.capacity, self.hidden = check_count("capacity", capacity), tuple(hidden)
         self.lr, self.replays, self.seed = lr, replays, check_seed(seed)
-        self.half_life, self.tally = half_life, Tally(spec.actions)
+        self.tally = Tally(spec.actions)
         self.register_number("highest", 0)
 
     def estimate(self, context: Context) -> tuple[Tensor, Tensor]:

@@ -1,5 +1,6 @@
 """Several oracles as one, mixed online by how well they have predicted."""
 
+import math
 from collections.abc import Sequence
 from itertools import combinations_with_replacement
 
@@ -11,6 +12,7 @@ from torchcb.core import Context, Float64, Spec, pick
 from torchcb.core.checks import check_number
 from torchcb.oracles.base import Oracle
 from torchcb.oracles.calls import estimate, predict, teach
+from torchcb.oracles.forgetting import check_half_life
 from torchcb.oracles.scales import RewardScale, check_scalable
 
 MAX_ORACLES = 8
@@ -24,6 +26,7 @@ class Stacking(Float64):
     With C the predictors' (M, M) mean products of errors, a combination w has the mean squared
     error w' C w. It is weighted by its Gaussian likelihood, with the least of those errors as
     the variance, so no unit matters. Row t counts in proportion to t^2: learners improve.
+    With a `memory`, t stops there, and old rows fade at a steady rate.
     Its log prior is `head_start` times the first predictor's weight.
 
     Attributes:
@@ -37,9 +40,9 @@ class Stacking(Float64):
     products: Tensor
     weights: Tensor
 
-    def __init__(self, predictors: int, head_start: float = 0.0) -> None:
+    def __init__(self, predictors: int, head_start: float = 0.0, memory: float = math.inf) -> None:
         super().__init__()
-        self.head_start = head_start
+        self.head_start, self.memory = head_start, memory
         picks = torch.tensor(list(combinations_with_replacement(range(predictors), PARTS)))
         self.register_buffer("candidates", one_hot(picks).double().mean(1), persistent=False)
         self.register_buffer("products", torch.zeros(predictors, predictors, dtype=torch.float64))
@@ -49,7 +52,8 @@ class Stacking(Float64):
 
     def add(self, errors: Tensor) -> None:
         """Learn from the (B, M) errors of predictions made before the rewards were seen."""
-        before, self.count = self.count, self.count + len(errors)
+        before = min(self.count, self.memory)
+        self.count = int(before) + len(errors)
         share = 1 - (before / self.count) ** 3
         self.products = self.products.lerp(errors.T @ errors / len(errors), share)
         losses = torch.linalg.vecdot(self.candidates @ self.products, self.candidates)
@@ -69,12 +73,20 @@ class Mixture(Oracle):
         spec: The problem's shape.
         oracles: From 1 to 8 oracles.
         head_start: Favours the first one until this much log likelihood speaks against it.
+        half_life: About how many rows it takes the mix to forget half of what it has seen.
     """
 
     spec: Spec
 
-    def __init__(self, spec: Spec, oracles: Sequence[Oracle], head_start: float = 0.0) -> None:
+    def __init__(
+        self,
+        spec: Spec,
+        oracles: Sequence[Oracle],
+        head_start: float = 0.0,
+        half_life: float | None = None,
+    ) -> None:
         super().__init__(spec)
+        self.half_life = check_half_life(half_life)
         given = tuple(oracles) if isinstance(oracles, Sequence) else ()
         distinct = {id(oracle) for oracle in given if isinstance(oracle, Oracle)}
         if not 0 < len(given) == len(distinct) <= MAX_ORACLES:
@@ -85,8 +97,8 @@ class Mixture(Oracle):
         self.oracles, self.members = given, nn.ModuleList(given)
         self.self_contained = all(oracle.self_contained for oracle in given)
         self.stacking, self.rewards = (
-            Stacking(len(given), head_start),
-            RewardScale(spec.reward_range),
+            Stacking(len(given), head_start, 4 * (half_life or math.inf)),
+            RewardScale(spec.reward_range, half_life),
         )
 
     def forward(self, context: Context) -> Tensor:
@@ -127,7 +139,7 @@ class Mixture(Oracle):
         # Until two rewards differ, errors only show where each oracle happened to start.
         if self.rewards.span:
             self.stacking.add(means - reward.unsqueeze(1))
-        self.rewards.add(reward)
+        self.rewards.add(reward, context.round)
 
     def _stacked(self, means: list[Tensor]) -> Tensor:
         """(..., M), at most a span outside the rewards' range, so that no outlier swamps a mix."""

@@ -86,7 +86,7 @@ class Neural(Oracle):
         self.capacity, self.half_life = capacity, check_half_life(half_life)
         self.register_number("seed", check_seed(seed))
         self.register_number("credit", 0)
-        self.rewards = RewardScale(spec.reward_range if spec else None)
+        self.rewards = RewardScale(spec.reward_range if spec else None, half_life)
         dated = ["round"] if half_life else []
         self.replay = Replay(capacity, "x", "played_features", "action", "reward", *dated)
         self.descent = _build_optimizer(optimizer, module, self.lr)
@@ -115,7 +115,7 @@ class Neural(Oracle):
             reward,
             *([context.round] if self.half_life else []),
         )
-        self.rewards.add(reward)
+        self.rewards.add(reward, context.round)
         self.observe(x, played)
         steps, self.credit = divmod(self.credit + self.replays * len(reward), self.minibatch)
         if self.half_life and steps:

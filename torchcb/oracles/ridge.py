@@ -37,7 +37,7 @@ class Ridge(Oracle):
         require_scorable("Ridge", spec)
         super().__init__(spec)
         self.penalty, self.vaw, self.half_life = penalty, vaw, half_life
-        self.rewards = RewardScale(spec.reward_range)
+        self.rewards = RewardScale(spec.reward_range, half_life)
         # The targets are (reward, 1). The fit is linear in them, so the fit to
         # reward - middle is at hand for any middle, and the order of the rows never matters.
         self.fit = LeastSquares(
@@ -73,7 +73,7 @@ class Ridge(Oracle):
         else:
             played = pick(context.action_features, action).unsqueeze(1)
             self.fit.add(_products(x, played), targets, rounds=context.round)
-        self.rewards.add(reward)
+        self.rewards.add(reward, context.round)
 
     def leverage(self, context: Context) -> Tensor:
         """(B, K) phi' V^-1 phi, for each action's features phi."""
@@ -89,7 +89,7 @@ class Ridge(Oracle):
         return self.leverage(context).sqrt_().mul_(self.rewards.span)
 
     def estimate(self, context: Context) -> tuple[Tensor, Tensor]:
-        """With a model for each action, the width is a typical row's, whose leverage is d / (n + d).
+        """With a model for each action, the width is a typical row's, of leverage d / (n + d).
 
         That keeps a seldom played action alive as the true width does, at no cost for each row.
         """

@@ -1,12 +1,13 @@
 """The units of rewards and of columns, estimated from the rows so far."""
 
 import math
-from typing import TypeVar
+from functools import reduce
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
-from torchcb.core import Context, Float64, Stateful
+from torchcb.core import Context, Float64
 from torchcb.core.checks import check_range
 
 Value = TypeVar("Value", float, Tensor)
@@ -28,11 +29,30 @@ def check_scalable(context: Context) -> None:
             check_range(name, part, -1e100, 1e100, "numbers of size at most 1e100")
 
 
-class RewardScale(Stateful):
+#: The count, mean, sum of squared deviations, lowest and highest of some rewards.
+Summary = tuple[Any, ...]
+FIELDS = ("count", "mean", "squares", "low", "high")
+REMEMBERED = 16
+
+
+def summarize(reward: Tensor) -> Summary:
+    size, low, high = reward.shape[0], *reward.aminmax()
+    above = reward - low  # exactly 0 while the rewards are equal
+    low, high, total, squares = torch.stack([low, high, above.sum(), above.dot(above)]).tolist()
+    return size, low + total / size, max(squares - total * total / size, 0.0), low, high
+
+
+def merge_summaries(first: Summary, second: Summary) -> Summary:
+    moments = merge_moments(first[:3], second[:3])
+    return *moments, min(first[3], second[3]), max(first[4], second[4])
+
+
+class RewardScale(Float64):
     """The range and the standard deviation of the rewards so far.
 
     Args:
         known: A range to start from. Rewards outside it widen it.
+        half_life: Count only the last `REMEMBERED` half-lives, so that an outlier is forgotten.
     """
 
     count: int
@@ -40,28 +60,43 @@ class RewardScale(Stateful):
     squares: float
     low: float
     high: float
+    periods: Tensor  # (n, 6): a half-life's number, and the summary of its rewards
 
-    def __init__(self, known: tuple[float, float] | None = None) -> None:
+    def __init__(
+        self, known: tuple[float, float] | None = None, half_life: float | None = None
+    ) -> None:
         super().__init__()
-        low, high = known or (math.inf, -math.inf)
-        for name, value in {
-            "count": 0,
-            "mean": 0.0,
-            "squares": 0.0,
-            "low": low,
-            "high": high,
-        }.items():
+        self.empty: Summary = (0, 0.0, 0.0, *(known or (math.inf, -math.inf)))
+        self.half_life = half_life
+        if half_life:
+            self.register_resizable("periods", torch.zeros(0, 6, dtype=torch.float64))
+        for name, value in zip(FIELDS, self.empty, strict=True):
             self.register_number(name, value)
 
-    def add(self, reward: Tensor) -> None:
-        size, low, high = reward.shape[0], *reward.aminmax()
-        above = reward - low  # exactly 0 while the rewards are equal
-        low, high, total, squares = torch.stack([low, high, above.sum(), above.dot(above)]).tolist()
-        batch = size, low + total / size, max(squares - total * total / size, 0.0)
-        self.count, self.mean, self.squares = merge_moments(
-            (self.count, self.mean, self.squares), batch
-        )
-        self.low, self.high = min(self.low, low), max(self.high, high)
+    def add(self, reward: Tensor, rounds: Tensor | None = None) -> None:
+        """Count (B,) rewards. A half-life needs the (B,) rounds of their decisions."""
+        if self.half_life and rounds is not None:
+            summary = reduce(
+                merge_summaries,
+                self._recent(reward, rounds // math.ceil(self.half_life)),
+                self.empty,
+            )
+        else:
+            before = self.count, self.mean, self.squares, self.low, self.high
+            summary = merge_summaries(before, summarize(reward))
+        self.count, self.mean, self.squares, self.low, self.high = summary
+
+    def _recent(self, reward: Tensor, period: Tensor) -> list[Summary]:
+        """Add the rewards to their periods' summaries, and give those that are still remembered."""
+        known = {number: (int(n), *rest) for number, n, *rest in self.periods.tolist()}
+        numbers = period.unique().tolist()
+        for number in numbers[-REMEMBERED:]:
+            new = summarize(reward[period == number])
+            known[number] = merge_summaries(known[number], new) if number in known else new
+        first = max(known) - REMEMBERED + 1
+        rows = [(number, *known[number]) for number in sorted(known) if number >= first]
+        self.periods = self.periods.new_tensor(rows)
+        return [row[1:] for row in rows]
 
     @property
     def middle(self) -> float:
