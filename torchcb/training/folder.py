@@ -4,7 +4,7 @@ import json
 import os
 import time
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from itertools import count
 from pathlib import Path
 from typing import Any
@@ -29,6 +29,17 @@ def new_folder(name: str) -> Path:
     return path
 
 
+def locked(path: Path) -> AbstractContextManager:
+    """Make the folder if need be, and keep other processes out of it."""
+    if path.is_file():
+        raise ValueError(f"out: expected a folder, got the file {path}")
+    path.mkdir(parents=True, exist_ok=True)
+    try:
+        return FileLock(path / ".lock").acquire(timeout=0)
+    except Timeout:
+        raise ValueError(f"out: another process is running in {path}") from None
+
+
 class RunFolder:
     """A run's folder. Its logs only grow, so a checkpoint records how long each one is."""
 
@@ -38,14 +49,7 @@ class RunFolder:
     @contextmanager
     def claimed(self, resume: bool) -> Iterator[None]:
         """Hold the folder for this process, unless that would overwrite another run."""
-        if self.path.is_file():
-            raise ValueError(f"out: expected a folder, got the file {self.path}")
-        self.path.mkdir(parents=True, exist_ok=True)
-        try:
-            lock = FileLock(self.path / ".lock").acquire(timeout=0)
-        except Timeout:
-            raise ValueError(f"out: another process is running in {self.path}") from None
-        with lock:
+        with locked(self.path):
             played = bool(self._logs()) or (self.path / RESULT).exists()
             if not resume and (played or self.checkpoint.exists() or (self.path / CONFIG).exists()):
                 raise ValueError(f"out: {self.path} holds a run; resume it, or name a new folder")

@@ -249,3 +249,14 @@ def test_a_folder_in_use_or_of_a_newer_format_is_refused(sweep):
     (out / "sweep.json").write_text(json.dumps({"format": 2}))
     with pytest.raises(ValueError, match="newer torchcb"):
         sweep({"a": RIDGE})
+
+
+def test_a_sweep_continues_after_its_report_but_not_in_a_runs_folder(tmp_path):
+    options = {"rounds": 20, "workers": 1, "device": "cpu", "progress": False}
+    torchcb.sweep({"a": RIDGE}, {"p": Linear}, 2, tmp_path / "sweep", **options)
+    torchcb.report(tmp_path / "sweep")
+    more = torchcb.sweep({"a": RIDGE}, {"p": Linear}, 3, tmp_path / "sweep", **options)
+    assert more["p", "a"].seeds.tolist() == [0, 1, 2]
+    torchcb.train(LinUCB(Linear().spec), Linear(), 5, tmp_path / "run")
+    with pytest.raises(ValueError, match="holds a single run"):
+        torchcb.sweep({"a": RIDGE}, {"p": Linear}, 2, tmp_path / "run", **options)

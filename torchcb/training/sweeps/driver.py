@@ -13,7 +13,7 @@ from tqdm.auto import tqdm
 import torchcb
 from torchcb.core.checks import check_choice, check_count, check_seed
 from torchcb.training.building import Maker
-from torchcb.training.folder import RunFolder, new_folder
+from torchcb.training.folder import CHECKPOINT, locked, new_folder
 from torchcb.training.sweeps.board import write_board
 from torchcb.training.sweeps.cluster import Cluster, connected
 from torchcb.training.sweeps.identity import Fingerprint
@@ -111,7 +111,9 @@ def sweep(
                 cells.append(cell | {"runs": [keys[run] for run in runs]})
         index = {"torchcb": release, "seeds": seeds, "cells": cells, "failures": {}}
         folder = new_folder("sweep") if out is None else Path(out).expanduser()
-        with RunFolder(folder).claimed(resume=True):
+        with locked(folder):
+            if (folder / CHECKPOINT).exists():
+                raise ValueError(f"out: {folder} holds a single run; name another folder")
             _complete(folder, index, keys, parts, pool, progress)
             write_board(results := SweepResults(folder))
     if results.unfinished:
