@@ -1,3 +1,4 @@
+import pickle
 import sys
 from functools import partial
 
@@ -59,6 +60,40 @@ def test_an_edit_to_anything_that_a_class_uses_is_seen(old, new):
     assert in_a_notebook(SCRIPT.replace(old, new)) != in_a_notebook(SCRIPT)
 
 
+@pytest.mark.parametrize(
+    "source",
+    [
+        "RATES = collections.defaultdict(lambda: 1)\ndef Net(): return RATES",
+        "class Config(dict): rate = 1\nCONFIG = Config()\ndef Net(): return CONFIG",
+        "RATES = types.MappingProxyType({'a': 1})\ndef Net(): return RATES",
+        "RATES = {'a': 1}.values()\ndef Net(): return RATES",
+        "PATTERN = re.compile('1')\ndef Net(): return PATTERN",
+        "class Net: size = property(lambda self: 0, lambda self, value: 1)",
+        "@functools.wraps(re.compile)\ndef Net(): return 1",
+        "def Net(): return Net.rate\nNet.rate = 1",
+        "ALL = [0, lambda: 3, lambda: 4]\nCHOSEN = ALL[1]\ndef Net(): return ALL, CHOSEN",
+    ],
+)
+def test_an_edit_is_seen_wherever_the_value_is_kept(source):
+    source = f"import collections, functools, re, types\n{source}"
+    assert in_a_notebook(source) == in_a_notebook(source) != in_a_notebook(source.replace("1", "2"))
+
+
+def test_a_folder_without_an_init_file_counts_and_travels(tmp_path, load):
+    (tmp_path / "folder").mkdir()
+    digests = set()
+    for rate in (1, 22):
+        (tmp_path / "folder" / "rates.py").write_text(f"RATE = {rate}")
+        with pytest.MonkeyPatch.context() as patch:
+            patch.syspath_prepend(tmp_path)
+            own = load("import folder.rates\ndef make(): return folder.rates.RATE")
+            part = agent_part("a", own.make)
+        del sys.modules["folder"], sys.modules["folder.rates"]
+        assert pickle.loads(part.payload)() == rate
+        digests.add(part.digest)
+    assert len(digests) == 2
+
+
 def test_the_rest_of_a_script_does_not_count():
     assert in_a_notebook("\n" + SCRIPT.replace("SEEDS = 5", "SEEDS = 9")) == in_a_notebook(SCRIPT)
 
@@ -85,8 +120,9 @@ def test_values_that_print_alike_are_told_apart():
     assert len({Fingerprint(value).digest for value in values}) == len(values)
 
 
-def test_a_file_that_an_option_names_counts_by_its_content(tmp_path):
-    maker, digests = partial(lambda path: None, path=str(tmp_path / "weights")), []
+@pytest.mark.parametrize("held", [str, lambda path: [0, path], lambda path: {"a": (str(path),)}])
+def test_a_file_that_an_option_names_counts_by_its_content(tmp_path, held):
+    maker, digests = partial(lambda path: None, path=held(tmp_path / "weights")), []
     for content in "aab":
         (tmp_path / "weights").write_text(content)
         digests.append(agent_part("a", maker).digest)

@@ -5,6 +5,7 @@ import inspect
 import site
 import sys
 import sysconfig
+from collections import OrderedDict
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from functools import cached_property
@@ -12,6 +13,7 @@ from pathlib import Path
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
+import cloudpickle
 import numpy as np
 import torch
 from torch import Tensor
@@ -46,7 +48,7 @@ class Fingerprint:
         self.modules: dict[str, ModuleType] = {}
         self._hash = hashlib.sha256()
         self._open: dict[int, int] = {}
-        self._met: set[Any] = set()
+        self._met: dict[str, list[Any]] = {}
         self._add(value)
         self.digest = self._hash.hexdigest()[:32]
 
@@ -75,31 +77,37 @@ class Fingerprint:
             yield from value
         elif isinstance(value, set | frozenset):
             yield from sorted(value, key=repr)
-        elif isinstance(value, dict):
+        elif type(value) in (dict, OrderedDict):
             yield from value.items()
         elif isinstance(value, CodeType):
             yield from (value.co_code, value.co_consts, value.co_names, value.co_varnames)
         elif isinstance(value, staticmethod | classmethod):
             yield value.__func__
-        elif isinstance(value, property | cached_property):
-            yield value.fget if isinstance(value, property) else value.func
+        elif isinstance(value, property):
+            yield from filter(None, (value.fget, value.fset))
+        elif isinstance(value, cached_property):
+            yield value.func
         elif isinstance(value, type | FunctionType | ModuleType):
             yield from self._code(value)
         else:
             yield getattr(value, "__wrapped__", None)
+            reduce = cloudpickle.Pickler.dispatch_table.get(type(value))
             try:
-                reduced = value.__reduce_ex__(4)
-            except Exception:  # descriptors, locks and the like, which no worker gets a copy of
+                reduced = reduce(value) if reduce else value.__reduce_ex__(4)
+            except Exception:  # locks and the like, which no worker gets a copy of
                 return
             yield [list(part) if isinstance(part, Iterator) else part for part in reduced]
 
     def _code(self, value: Any) -> Iterator[Any]:
         """A library's code by its name and file, and the user's by what it does as well."""
-        yield getattr(value, "__qualname__", value.__name__)
-        if value in self._met:
+        title = getattr(value, "__qualname__", value.__name__)
+        namesakes = self._met.setdefault(title, [])
+        if new := value not in namesakes:
+            namesakes.append(value)
+        yield title + "'" * namesakes.index(value)  # all lambdas have one name
+        if not new:
             return
-        self._met.add(value)
-        module = value if isinstance(value, ModuleType) else sys.modules.get(value.__module__)
+        module = _home(value)
         name, file = getattr(module, "__name__", "__main__"), getattr(module, "__file__", None)
         # A script is left out, or adding a seed to it would rerun everything.
         if name != "__main__":
@@ -117,6 +125,7 @@ class Fingerprint:
                 k: value.__globals__[k] for k in _names(value.__code__) if k in value.__globals__
             }
             yield from (value.__code__, value.__defaults__, value.__kwdefaults__, used)
+            yield from vars(value).items()
         elif isinstance(value, type):
             yield from (
                 value.__bases__,
@@ -128,18 +137,30 @@ class Fingerprint:
 
 def is_own(module: ModuleType) -> bool:
     """Whether it is the user's, and not torchcb or an installed library."""
-    file = getattr(module, "__file__", None)
-    return file is not None and not any(map(Path(file).is_relative_to, LIBRARIES))
+    # A folder without an __init__.py has a path, but no file.
+    place = getattr(module, "__file__", None) or next(iter(vars(module).get("__path__", ())), None)
+    return place is not None and not any(map(Path(place).is_relative_to, LIBRARIES))
 
 
-def named_files(options: Mapping[str, Any]) -> dict[str, bytes]:
-    """A digest of each file that an option names."""
-    digests = {}
+def named_files(options: Mapping[Any, Any]) -> dict[Any, Any]:
+    """A digest of each file that an option names, alone or in a list or a dict."""
+    digests: dict[Any, Any] = {}
     for name, value in options.items():
         if isinstance(value, str | Path):
             with suppress(OSError, ValueError), Path(value).expanduser().open("rb") as file:
                 digests[name] = hashlib.file_digest(file, "sha256").digest()
+        elif isinstance(value, list | tuple | dict):
+            inner = value if isinstance(value, dict) else dict(enumerate(value))
+            if found := named_files(inner):
+                digests[name] = found
     return digests
+
+
+def _home(value: type | FunctionType | ModuleType) -> ModuleType | None:
+    """The module that defines it. `functools.wraps` gives a function another's `__module__`."""
+    if isinstance(value, FunctionType):
+        return sys.modules.get(value.__globals__.get("__name__", ""))
+    return value if isinstance(value, ModuleType) else sys.modules.get(value.__module__)
 
 
 def _names(code: CodeType) -> Iterator[str]:
