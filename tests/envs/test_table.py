@@ -148,6 +148,16 @@ def test_each_pass_plays_each_row_once_in_a_new_order():
         table.draw(99, 101)
 
 
+def test_a_shuffled_table_plays_as_one_made_with_that_seed():
+    table = Table.digits(seed=1)
+    before = table.draw(0, 20).context.x
+    twin = table.shuffled(7)
+    assert torch.equal(twin.draw(0, 20).context.x, Table.digits(seed=7).draw(0, 20).context.x)
+    assert torch.equal(table.draw(0, 20).context.x, before)
+    with pytest.raises(ValueError, match="seed"):
+        table.shuffled(-1)
+
+
 def test_tables_conform():
     check_env(Table.digits)
     check_env(lambda: Table(np.eye(30), rewards=np.eye(30)[:, :4], passes=4))

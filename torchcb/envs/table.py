@@ -1,5 +1,6 @@
 """A table of data, played as a bandit."""
 
+import copy
 from collections.abc import Sequence
 from dataclasses import replace
 from os import PathLike
@@ -156,6 +157,12 @@ class Table(Environment):
         features = {name: cells for name, cells in columns.items() if name not in hidden + paying}
         payoffs = {name: columns[name] for name in paying} or None
         return cls(features, labels, payoffs, [n for n in categorical if n in features], **options)
+
+    def shuffled(self, seed: int) -> Self:
+        """The same rows, not copied, in the order that a table made with `seed` plays them in."""
+        twin = copy.copy(self)
+        twin.seed, twin._shuffle = check_seed(seed), None
+        return twin
 
     def draw(self, start: int, stop: int) -> Rounds:
         if not 0 <= start < stop <= self.length:

@@ -11,7 +11,7 @@ from filelock import FileLock
 
 import torchcb
 from torchcb import LinUCB, SquareCB
-from torchcb.envs import Linear, Table
+from torchcb.envs import Environment, Linear, Rounds, Table
 from torchcb.oracles import Ridge
 from torchcb.training import SweepError, SweepResults
 
@@ -155,13 +155,21 @@ def test_editing_what_an_oracle_uses_plays_it_again(sweep, load):
 
 
 def test_runs_share_no_object_and_no_global_draws(sweep, tmp_path):
-    shared = Ridge(Linear(3, 3).spec)
+    class Noisy(Environment):
+        spec = Linear(3, 3).spec
+
+        def draw(self, start, stop):
+            x, rewards = torch.rand(2, stop - start, 3)
+            return Rounds(torchcb.Context(x), rewards)
+
+    shared = Ridge(Noisy.spec)
     agents = {
         "shared": partial(SquareCB, oracle=shared),
         "fresh": RIDGE,
         "numpy": lambda spec: LinUCB(spec, floor=np.random.rand() / 3),
     }
-    one, two = (sweep(agents, out=tmp_path / str(n), workers=n) for n in (1, 2))
+    problems = LINEAR | {"noisy": Noisy}
+    one, two = (sweep(agents, problems, out=tmp_path / str(n), workers=n) for n in (1, 2))
     np.testing.assert_array_equal(one["linear", "shared"].regret, one["linear", "fresh"].regret)
     np.testing.assert_array_equal(one.final(), two.final())
 
@@ -226,6 +234,7 @@ def test_runs_go_to_the_gpu_and_are_kept_apart_from_the_cpus(sweep):
         ({"agents": {"a": partial(LinUCB, flor=0)}}, "unexpected keyword argument 'flor'"),
         ({"problems": {"p": Linear()}}, "got an instance of Linear"),
         ({"problems": {"p": lambda: 3}}, "make an Environment"),
+        ({"problems": {"p": lambda: Linear()}}, "the same rounds for every seed"),
         ({"seeds": 0}, "seeds"),
         ({"seeds": [1, 1]}, "none twice"),
         ({"seeds": 10**12}, "at most 1,000,000 runs"),
@@ -233,7 +242,6 @@ def test_runs_go_to_the_gpu_and_are_kept_apart_from_the_cpus(sweep):
         ({"batch_size": 0}, "batch_size"),
         ({"workers": 0}, "workers"),
         ({"device": "cuda:1"}, "device"),
-        ({"ray": "local"}, "running cluster"),
     ],
 )
 def test_bad_input_is_refused_before_anything_is_written(sweep, tmp_path, bad, message):

@@ -1,6 +1,5 @@
 """A sweep's agents and problems, checked, identified, and packed to travel to workers."""
 
-import copy
 import inspect
 import pickle
 from dataclasses import dataclass
@@ -10,7 +9,7 @@ from typing import Any
 
 from torch import nn
 
-from torchcb.envs import Environment, Table
+from torchcb.envs import Environment, Simulation, Table
 from torchcb.recipes import describe, flatten
 from torchcb.training.building import Maker, build, oracle_maker, takes, unpack
 from torchcb.training.stream import count_rounds
@@ -50,23 +49,21 @@ def problem_part(label: str, problem: Problem, rounds: int | None) -> tuple[Part
     env = Table.from_file(problem) if isinstance(problem, str | PathLike) else problem
     if type(env) is not Table:
         if isinstance(env, Table):  # a subclass may have state, so each run needs a whole copy
-            env = partial(shuffled, env)
+            env = partial(Table.shuffled, env)
         maker, settings = env, {"env": _resolve(name, env)}
         if not isinstance(env := build(maker, seed=0), Environment):
             raise ValueError(f"{name}: expected it to make an Environment, got {env!r:.60}")
+        if isinstance(env, Simulation) and not takes(maker, "seed"):
+            raise ValueError(
+                f"{name}: expected a maker with an argument named seed, got one that would "
+                "simulate the same rounds for every seed"
+            )
         if takes(maker, "seed") or not isinstance(env, Table):
             return _packed(name, maker, settings, env.checksum), _cap(env, rounds)
         return problem_part(label, env, rounds)
-    table = shuffled(env, seed=0)
+    table = env.shuffled(seed=0)
     shown = {"env": "Table", "env.data": table.checksum, "env.passes": table.passes}
     return Part(table, Fingerprint(table).digest, shown), _cap(table, rounds)
-
-
-def shuffled(table: Table, seed: int) -> Table:
-    """The same rows, not copied, in the order that a table made with `seed` plays them in."""
-    twin = copy.copy(table)
-    twin.seed, twin._shuffle = seed, None
-    return twin
 
 
 def _cap(env: Environment, rounds: int | None) -> int:

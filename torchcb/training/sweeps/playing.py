@@ -11,11 +11,12 @@ from typing import Any
 import numpy as np
 import torch
 
+from torchcb.core.randomness import derive_seed
 from torchcb.envs import Table
 from torchcb.training.building import build, build_agent
 from torchcb.training.module import BanditModule
 from torchcb.training.stream import GROWTH
-from torchcb.training.sweeps.parts import Part, shuffled
+from torchcb.training.sweeps.parts import Part
 
 #: A (P, 6) array of the results' `COLUMNS`, or the traceback of a run that failed.
 Ending = np.ndarray | str
@@ -51,6 +52,7 @@ def attempt(run: Run, problem: Part, agent: Part, gpu: int = 0) -> Ending:
         # Forked workers would otherwise give a user's code the same draws for different seeds.
         random.seed(run.seed)
         np.random.seed(divmod(run.seed, 2**32))
+        torch.manual_seed(derive_seed(run.seed, "run"))
         return _play(run, problem, agent, f"cuda:{gpu}" if run.device == "cuda" else "cpu")
     except (Exception, SystemExit):
         return traceback.format_exc()
@@ -60,7 +62,7 @@ def attempt(run: Run, problem: Part, agent: Part, gpu: int = 0) -> Ending:
 
 def _play(run: Run, problem: Part, agent: Part, device: str) -> np.ndarray:
     if isinstance(problem.payload, Table):
-        env = shuffled(problem.payload, run.seed)
+        env = problem.payload.shuffled(run.seed)
     else:
         env = build(pickle.loads(problem.payload), run.seed)
     assert isinstance(agent.payload, bytes)
