@@ -58,10 +58,11 @@ def test_differences_are_paired_by_seed_and_unfinished_runs_are_stated(tmp_path)
 
 
 def test_names_stay_text_in_every_file(tmp_path):
-    store(tmp_path, {ODD: [1, 2], "_b": [3, None], "c": [None, None]}, problem="[-1]")
+    store(tmp_path, {ODD: [1, 2], "_b": [3, None], "ε-c": [None, None]}, problem="[-1]")
     assert ODD in torchcb.report(tmp_path)
     latex, markdown = ((tmp_path / f"table.{kind}").read_text() for kind in ("tex", "md"))
     assert r"{[}-1]  & =a\_b \& 5\% \textbar{}\$x\textasciicircum{}\$ &" in latex
+    assert r"& $\varepsilon$-c " in latex
     assert r"from =a\_b \& 5\%" in latex
     assert r"| =a\_b \& 5% \|\$x^\$ |" in markdown
     with (tmp_path / "curves.csv").open(newline="") as file:

@@ -20,6 +20,15 @@ LATEX = {character: "\\" + character for character in "&%$#_{}"} | {
     "[": "{[}",
     "*": "{*}",
 }
+#: pdflatex stops at a Greek letter in text.
+GREEK = (
+    "alpha beta gamma delta varepsilon zeta eta theta iota kappa lambda mu nu xi pi rho sigma tau "
+    "upsilon varphi chi psi omega Gamma Delta Theta Lambda Xi Pi Sigma Phi Psi Omega"
+)
+LATEX |= {
+    letter: f"$\\{name}$"
+    for letter, name in zip("αβγδεζηθικλμνξπρστυφχψωΓΔΘΛΞΠΣΦΨΩ", GREEK.split(), strict=True)
+}
 
 
 def plain(rows: Rows, caption: str) -> str:
