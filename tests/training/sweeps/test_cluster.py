@@ -16,11 +16,16 @@ pytestmark = [
 ]
 #: A dead node is noticed within a second. A busy one still has ten seconds for each answer.
 ALERT = {"health_check_initial_delay_ms": 0, "health_check_period_ms": 100}
+#: The processes that a node may start. With the settings below, these stay on 127.0.0.1.
+ALLOWED = ("gcs_server", "raylet", "log_monitor", "reaper")
 
 
 @pytest.fixture
 def cluster(request, monkeypatch):
-    """Two nodes of one core each, which contact no address but 127.0.0.1."""
+    """Two nodes of one core each, which contact no address but 127.0.0.1.
+
+    If Ray loses a name that is read or patched here, this fails before a node starts.
+    """
     with tempfile.TemporaryDirectory() as short:  # a socket's path has at most 107 bytes
         for name, value in {
             "RAY_TMPDIR": short,
@@ -32,7 +37,20 @@ def cluster(request, monkeypatch):
         ray = pytest.importorskip("ray")
         from ray.cluster_utils import Cluster
 
+        services = ray._private.services
         assert not ray._private.ray_constants.ENABLE_RAY_CLUSTER
+        start = services.start_ray_process
+
+        def start_if_allowed(command, process_type, *args, **options):
+            assert process_type in ALLOWED
+            return start(command, process_type, *args, **options)
+
+        def refuse(*_, **__):
+            pytest.fail("Ray was about to contact an address outside this machine")
+
+        monkeypatch.setattr(services, "start_ray_process", start_if_allowed)
+        monkeypatch.setattr(services, "node_ip_address_from_perspective", refuse)
+        monkeypatch.setattr("ray._private.accelerators.tpu._get_tpu_metadata", refuse)
         # Even with the dashboard and usage statistics off, the dashboard's process would start
         # and ask the clouds' metadata servers where it is. So would a node that finds a TPU.
         monkeypatch.setattr(ray._private.node.Node, "start_api_server", lambda *_, **__: None)
@@ -47,7 +65,9 @@ def cluster(request, monkeypatch):
             nodes.shutdown()
 
 
-def test_a_cluster_gives_the_local_results_though_its_driver_and_a_node_are_killed(cluster, gate):
+def test_a_cluster_gives_the_local_results_though_its_driver_and_a_node_are_killed(
+    cluster, gate, monkeypatch
+):
     import ray
 
     with gate.driver("--ray", cluster.address):
@@ -82,6 +102,10 @@ def test_a_cluster_gives_the_local_results_though_its_driver_and_a_node_are_kill
     local = play({"good": torchcb.LinUCB}, out=gate.folder / "local", rounds=60, device="cpu")
     np.testing.assert_array_equal(caught.value.results.final()[:, 1:], local.final())
 
+    monkeypatch.setattr("torchcb.__version__", "99")
+    with pytest.raises(SweepError, match=r"good on digits: its node has torchcb .* has 99"):
+        play({"good": torchcb.LinUCB}, out=gate.out, rounds=60, ray=cluster.address)
+
 
 @pytest.mark.cuda
 @pytest.mark.parametrize("cluster", [1], indirect=True)
@@ -92,8 +116,11 @@ def test_runs_go_to_the_node_with_a_gpu(cluster, tmp_path):
     np.testing.assert_array_equal(remote.final(), play(tmp_path / "local").final())
 
 
-def test_without_ray_it_says_what_to_install(gate, monkeypatch):
+@pytest.mark.parametrize(
+    ("address", "message"), [("auto", r"torchcb\[ray\]"), ("local", "a running cluster")]
+)
+def test_ray_must_be_installed_and_is_never_started(gate, monkeypatch, address, message):
     monkeypatch.setitem(sys.modules, "ray", None)
-    with pytest.raises(ValueError, match=r"torchcb\[ray\]"):
-        gate.sweep(gate.out, ray="auto")
+    with pytest.raises(ValueError, match=message):
+        gate.sweep(gate.out, ray=address)
     assert not gate.out.exists()

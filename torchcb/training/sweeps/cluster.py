@@ -4,8 +4,10 @@ import logging
 from collections import deque
 from collections.abc import Generator, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
+import torchcb
 from torchcb.training.sweeps.parts import Part
 from torchcb.training.sweeps.playing import Ending, Run, attempt
 
@@ -48,14 +50,15 @@ class Cluster:
         """Each run with its ending, as soon as it has one."""
         ray, waiting, playing = self.ray, deque(runs), dict[Any, Run]()
         # Without max_calls=0, Ray starts a new process for each task that uses a GPU.
-        task = ray.remote(num_cpus=1, num_gpus=0.5 * (self.device == "cuda"), max_calls=0)(attempt)
+        remote = ray.remote(num_cpus=1, num_gpus=0.5 * (self.device == "cuda"), max_calls=0)
+        task = partial(remote(_attempt).remote, torchcb.__version__)
         needed = {digest for run in runs for digest in (run.problem, run.agent)}
         stored = {digest: ray.put(parts[digest]) for digest in needed}
         try:
             while waiting or playing:
                 while waiting and len(playing) < (self.workers or len(runs)):
                     run = waiting.popleft()
-                    playing[task.remote(run, stored[run.problem], stored[run.agent])] = run
+                    playing[task(run, stored[run.problem], stored[run.agent])] = run
                 done = ray.wait(list(playing))[0][0]
                 try:
                     ending = ray.get(done)
@@ -65,3 +68,10 @@ class Cluster:
         finally:
             for unfinished in playing:
                 ray.cancel(unfinished, force=True)
+
+
+def _attempt(release: str, run: Run, problem: Part, agent: Part) -> Ending:
+    """A result is kept under the driver's version, so no other version may play it."""
+    if torchcb.__version__ != release:
+        return f"its node has torchcb {torchcb.__version__}, and the driver has {release}"
+    return attempt(run, problem, agent)
