@@ -60,6 +60,45 @@ def test_an_agents_features_are_not_taken_for_a_model(capsys, frame, tmp_path):
     assert "is better" in run(capsys, frame[200:], tmp_path, "--agent", str(path))[1]
 
 
+def test_an_ordinary_column_is_not_taken_for_a_model_or_a_target(capsys, frame, tmp_path):
+    frame = frame.iloc[:, :5].assign(model_version=3, target_group=frame.city).drop(columns="city")
+    assert "cannot rank" in run(capsys, frame, tmp_path, "--target", "uniform")[1]
+    assert "expected --target, --agent" in run(capsys, frame, tmp_path)[2]
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "options"),
+    [
+        ("model_version", 3, ["--target", "uniform"]),
+        ("model_version", 3, []),
+        ("target_group", "A", []),
+        ("target_group", 1, []),
+    ],
+)
+def test_one_among_a_patterns_columns_is_named(capsys, frame, tmp_path, name, value, options):
+    mixed = frame.assign(**{name: value})
+    assert f"column {name!r}: it fits the pattern" in run(capsys, mixed, tmp_path, *options)[2]
+    expected = run(capsys, frame, tmp_path, *options)
+    assert run(capsys, mixed, tmp_path, *options, "--drop", name) == expected
+
+
+def test_a_column_of_chosen_actions_is_a_target(capsys, frame, tmp_path):
+    frame = frame.drop(columns=["model_tea", "model_cola"])
+    chosen = frame.assign(choice=np.where(frame.target_tea, "tea", "cola"))
+    assert run(capsys, chosen, tmp_path, "--target", "choice") == run(capsys, frame, tmp_path)
+    assert "'city': expected one of the" in run(capsys, frame, tmp_path, "--target", "city")[2]
+
+
+def test_codes_need_actions_and_times_are_no_features(capsys, frame, tmp_path):
+    frame = frame.iloc[:, :5].assign(action=(frame.action == "tea") * 10)
+    frame["when"] = [f"day {row} at noon" for row in range(len(frame))]
+    options = "--target", "uniform", "--json", "--time", "when"
+    assert "--actions" in run(capsys, frame, tmp_path, *options)[2]
+    for actions, share in ((["0", "10"], 1), (["20"], 0.1)):
+        found = json.loads(run(capsys, frame, tmp_path, *options, "--actions", *actions)[1])
+        assert found["ips"]["value"] == pytest.approx(share * frame.reward.mean())
+
+
 def test_a_missing_propensity_column_is_refused(capsys, frame, tmp_path):
     frame = frame.rename(columns={"propensity": "p"})
     status, _, err = run(capsys, frame, tmp_path)

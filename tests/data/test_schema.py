@@ -31,6 +31,14 @@ def test_an_unseen_category_is_all_zeros_and_a_new_gap_is_the_mean():
     ]
 
 
+def test_each_row_of_a_list_is_matched_as_a_lone_row_is():
+    rest = {"gap": 4, "city": "a", "zip": 1}
+    first, second = SCHEMA.encode([{"n": 7} | rest, {"N": 7} | rest])
+    assert torch.equal(first, second)
+    with pytest.raises(ValueError, match="row 2: expected one column named 'n' among gap"):
+        SCHEMA.encode([{"n": 7} | rest, rest])
+
+
 def test_actions_have_names():
     assert SCHEMA.names(torch.tensor([1, 0])) == ["y", "x"]
 

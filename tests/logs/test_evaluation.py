@@ -59,6 +59,25 @@ def test_intervals_cover_the_truth(rate, logger):
     assert min(covered[name] for name in UNBIASED) >= 0.93 * 200
 
 
+@pytest.mark.parametrize(
+    ("names", "chosen"),
+    [
+        ([0, 1], torch.tensor([0, 1, 1, 1])),
+        (["a", "b"], ["a", "b", "b", "b"]),
+        (["a", "b"], [0, 1, 1, 1]),
+        ([1, 2], [1, 2, 2, 2]),
+    ],
+)
+def test_a_target_may_be_the_actions_that_it_chooses(names, chosen):
+    log = Log(None, names * 2, [1, 2, 4, 8], [0.5] * 4)
+    assert evaluate(log, chosen)["ips"].value == 2 * (1 + 2 + 8) / 4
+
+
+def test_chosen_actions_that_sum_to_one_are_not_probabilities():
+    log = Log(None, [0, 1] * 2, [1, 2, 4, 8], [0.5] * 4, target=[0, 1, 0, 0])
+    assert evaluate(log)["ips"].value == evaluate(log, [0, 1, 0, 0])["ips"].value == 3.5
+
+
 def test_the_logger_cannot_be_ranked_against_itself():
     found = evaluate(simulate()[0], "uniform")
     assert found.effective_sample_size == pytest.approx(2000)
@@ -170,6 +189,8 @@ def test_the_fitted_model_is_near_the_rate_of_rare_clicks():
     [
         ({"target": None}, "target: expected an agent"),
         ({"target": [0.5, 0.5]}, r"target: expected shape \(50, 4\)"),
+        ({"target": [0.5] * 50}, r"\(50, 4\) or \(4,\), got \(50,\)"),
+        ({"target": [4] * 50}, "one of the actions 0, 1, 2, 3, got '4'"),
         ({"target": [0.5, 0.5, 0.5, 0]}, "whose sum is 1, got 1.5 in row 0"),
         ({"target": [1.5, -0.5, 0, 0]}, "none negative"),
         ({"target": [torch.nan, 1, 0, 0]}, "got nan"),

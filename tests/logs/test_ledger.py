@@ -3,6 +3,7 @@ import shutil
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from datetime import datetime
 
 import pytest
 import torch
@@ -86,6 +87,58 @@ def test_the_clock_never_runs_backwards():
     assert ledger.reward(ids, [1], now=109) == [True]
 
 
+def test_a_settled_id_names_a_new_decision():
+    ledger = ledger_in()
+    ledger.act(X[:1], now=0, ids="a")
+    ledger.advance(10)
+    ledger.act(X[1:2], now=10, ids="a")
+    assert ledger.reward("a", 1, now=11) == [True]
+
+
+ROWS = {"age": [20, 30, 40, 70], "income": [5, 1, 2, 2]}
+
+
+def trained(rows=ROWS, **options):
+    log = Log(rows, ["a", "b"] * 2, [0, 1, 1, 0], standardize=True, **options)
+    torchcb.warm_start(agent := SquareCB(Ridge(log.spec)), log)
+    return agent
+
+
+def served(agent, folder):
+    with Ledger(agent, 1, folder) as ledger:
+        ledger.act(agent.schema.encode(ROWS), now=0)
+        ledger.advance(1)
+    return folder / "log.jsonl"
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"rows": dict(reversed(ROWS.items()))},
+        {"rows": ROWS | {"age": [21, 30, 40, 70]}},
+        {"actions": ["b", "a"]},
+    ],
+)
+def test_its_log_refuses_an_agent_with_another_schema(tmp_path, options):
+    log, other = Log.from_file(served(trained(), tmp_path))[1:], trained(**options)
+    with pytest.raises(ValueError, match="a ledger's with another"):
+        torchcb.evaluate(log, other)
+    with pytest.raises(ValueError, match=r"schema=torchcb\.load"):
+        torchcb.warm_start(other, log)
+    assert other.learned == 4
+    schema = torchcb.load(tmp_path / "checkpoint.pt").schema
+    torchcb.warm_start(alike := trained(options.get("rows", ROWS), schema=schema), log)
+    assert alike.learned == 7
+
+
+def test_logs_of_two_schemas_cannot_be_joined(tmp_path):
+    first = served(trained(), tmp_path / "a")
+    second = served(trained(actions=["b", "a"]), tmp_path / "b")
+    first.write_text(first.read_text() + second.read_text())
+    with pytest.raises(ValueError, match="in row 5; the rows are encoded in different ways"):
+        Log.from_file(first)
+
+
 def test_at_its_cap_it_refuses_and_never_evicts():
     ledger = ledger_in(capacity=3, hold=False)
     ids, _ = ledger.act(X[:2], now=0)
@@ -108,6 +161,7 @@ def test_refused_calls_change_nothing():
         (lambda: ledger.reward([7, "b"], [1, torch.nan], now=50), "got nan in row 1"),
         (lambda: ledger.reward([7.0], [1], now=50), "texts or whole numbers"),
         (lambda: ledger.advance(torch.inf), "now: expected a finite"),
+        (lambda: ledger.advance(datetime.now()), "now: expected a finite number, got datetime"),
     ):
         with pytest.raises(ValueError, match=message):
             call()
@@ -222,7 +276,8 @@ def test_a_fresh_process_serves_raw_rows_without_lightning_or_duckdb(tmp_path):
     script = f"""
 import sys, torchcb
 agent = torchcb.load({str(tmp_path / "checkpoint.pt")!r})
-x = agent.schema.encode([{{"city": "Lima", "age": 25}}, {{"city": "Oslo"}}, {{"city": "Rome"}}])
+rows = [("Lima", 25), ("Oslo", None), ("Rome", None)]
+x = agent.schema.encode([dict(city=city, age=age) for city, age in rows])
 ids, decision = torchcb.Ledger(agent, 1).act(x, now=0)
 print(agent.schema.names(decision.probs.argmax(1))[:2], len(ids))
 print([name for name in ("lightning", "duckdb", "pandas") if name in sys.modules])

@@ -8,6 +8,7 @@ import torch
 
 import torchcb
 from torchcb import Log, SquareCB, evaluate, warm_start
+from torchcb.data import Schema
 from torchcb.envs import Sphere, Table
 from torchcb.oracles import Ridge
 
@@ -47,7 +48,9 @@ def test_every_format_gives_the_same_log(tmp_path, kind):
 @pytest.mark.parametrize(
     ("action", "options", "names", "indices"),
     [
-        ([0, 3], {}, ["0", "1", "2", "3"], [0, 3]),
+        ([1, 0], {}, ["0", "1"], [1, 0]),
+        ([0, 3], {"actions": 4}, ["0", "1", "2", "3"], [0, 3]),
+        ([0, 10], {"actions": [0, 10]}, ["0", "10"], [0, 1]),
         ([1001, 20], {}, ["20", "1001"], [1, 0]),
         ([2.0, 1.0], {"actions": 3}, ["0", "1", "2"], [2, 1]),
         ([2, 1], {"target": [0, 0, 1]}, ["0", "1", "2"], [2, 1]),
@@ -58,6 +61,31 @@ def test_every_format_gives_the_same_log(tmp_path, kind):
 def test_actions_are_names_or_numbers(action, options, names, indices):
     log = Log(None, action, [0, 1], **options)
     assert (log.action_names, log.action.tolist()) == (names, indices)
+
+
+def test_numbers_that_could_be_codes_or_indices_are_refused():
+    table = {"offer": [0, 10, 20], "reward": [0, 1, 0]}
+    with pytest.raises(
+        ValueError, match=r"'offer': .* skip no number, got 0, 10, 20; pass actions"
+    ):
+        Log.from_table(table, action="offer", propensity=None)
+
+
+def test_an_action_that_the_agent_lacks_is_refused_by_its_column():
+    log = Log.from_table({"offer": ["a", "c"], "reward": [0, 1]}, action="offer", propensity=None)
+    with pytest.raises(ValueError, match="'offer': expected one of the actions a, b, got 'c'"):
+        log.under(Schema(actions=["a", "b"]))
+
+
+def test_an_action_that_is_never_played_may_be_a_part_of_the_target():
+    table = {"action": ["a"], "reward": [1], "target_a": [0.5], "target_b": [0.5]}
+    assert Log.from_table(table, propensity=None, target="target_*").action_names == ["a", "b"]
+
+
+def test_the_order_of_text_columns_is_the_agents():
+    table = {"city": ["a", "b"], "device": ["p", "p"]}
+    log, other = (Log(t, [0, 1], [0, 1]) for t in (table, dict(reversed(table.items()))))
+    assert log.under(other.schema).context.x.tolist() == [[1, 1, 0], [1, 0, 1]]
 
 
 def test_numbered_columns_go_by_number_not_by_spelling():

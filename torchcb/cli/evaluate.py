@@ -6,6 +6,7 @@ from argparse import ArgumentParser, Namespace
 from dataclasses import asdict
 from typing import Any
 
+from torchcb.data import find, parse, read_file
 from torchcb.data.reading import read_names
 from torchcb.logs import Evaluation, Log, evaluate
 from torchcb.logs.fields import matching
@@ -25,7 +26,11 @@ def make_parser() -> ArgumentParser:
     add = parser.add_argument
     add("log", metavar="LOG", help="a CSV, Parquet or JSON Lines file")
     policy = parser.add_mutually_exclusive_group().add_argument
-    policy("--target", metavar="PATTERN", help=f"its probabilities (default {TARGET}), or uniform")
+    policy(
+        "--target",
+        metavar="PATTERN",
+        help=f"its probabilities (default {TARGET}), a column of its actions, or uniform",
+    )
     policy("--agent", metavar="FILE", help="instead, a saved agent or a run's checkpoint.pt")
     add(
         "--model",
@@ -45,6 +50,8 @@ def make_parser() -> ArgumentParser:
     add = parser.add_argument_group("The log's columns").add_argument
     for name in ("action", "reward", "propensity"):
         add(f"--{name}", default=name, metavar="COLUMN", help=f"by default, {name}")
+    add("--actions", nargs="+", metavar="NAME", help="their names, or one number: how many")
+    add("--time", metavar="COLUMN", help="kept out of the features, as timestamp always is")
     add("--probs", metavar="PATTERN", help="the logger's probability of every action")
     add("--mask", metavar="PATTERN", help="1 where an action was allowed")
     for name, purpose in (
@@ -77,22 +84,43 @@ def read_log(options: Namespace, agent: Any) -> Log:
     names = read_names(options.log)
     columns = ("action", "reward", "propensity", "probs", "mask", "features", "drop", "categorical")
     parts = {name: value for name in columns if (value := getattr(options, name)) is not None}
+    known = list(options.actions or ())
+    if known:
+        parts["actions"] = int(known[0]) if len(known) == 1 and known[0].isdecimal() else known
     if agent is not None and agent.schema is not None:
-        parts["schema"] = agent.schema
+        parts["schema"], known = agent.schema, known + agent.schema.actions
         if MARK not in names:
             parts["features"] = agent.schema.columns
-    # A feature may well be called "model_year".
     others = [name for name in names if name not in parts.get("features", ())]
-    targets, models = (matching(pattern, others).values() for pattern in (TARGET, MODEL))
+    # The order of the rows does not matter here, so times are not read.
+    times = [find(options.time, names, "time")] if options.time else []
+    drop = [*parts.get("drop", ()), *(n for n in others if n in times or is_timestamp(n))]
+    usual = usual_patterns(options, others, known)
     if agent is None and options.target != "uniform":
+        if not (options.target or TARGET in usual):
+            raise ValueError(
+                f"target: expected --target, --agent, or a column {TARGET} for each action; "
+                f"got the columns {', '.join(names):.200}"
+            )
         parts["target"] = options.target or TARGET
-    if options.model != "none" and (options.model or models):
+    if options.model != "none" and (options.model or MODEL in usual):
         parts["model"] = options.model or MODEL
     if agent is None and ("model" in parts or options.model == "none"):
+        drop += parts.get("features", ())
         parts |= {"features": (), "categorical": ()}
-    stamps = filter(is_timestamp, others)  # the order of the rows does not matter here
-    parts["drop"] = [*parts.get("drop", ()), *targets, *models, *stamps]
-    return Log.from_file(options.log, **parts)
+    if "features" not in parts:
+        drop += usual
+    return Log.from_file(options.log, **parts | {"drop": drop})
+
+
+def usual_patterns(options: Namespace, names: list[str], known: list[str]) -> list[str]:
+    """Those of TARGET and MODEL that name an action, as a lone "model_version" does not."""
+    stars = {pattern: matching(pattern, names) for pattern in (TARGET, MODEL)}
+    if not any(stars.values()):
+        return []
+    table = read_file(options.log, lambda names: [find(options.action, names, "action")])
+    played = parse(*table.popitem(), categorical=True).categories or []
+    return [pattern for pattern, found in stars.items() if found.keys() & {*known, *played}]
 
 
 def print_json(evaluation: Evaluation, diagnostics: bool) -> None:

@@ -70,9 +70,12 @@ def check_number(
     """A finite number in [low, high], or in (low, high] with `above`."""
     number = float(value) if isinstance(value, Real) else math.nan
     if not (math.isfinite(number) and low <= number <= high) or (above and number == low):
-        bounds = f"above {low:g}" if above else f"of at least {low:g}"
-        bounds += f" and at most {high:g}" if high < math.inf else ""
-        raise ValueError(f"{name}: expected a finite number {bounds}, got {value!r}")
+        bounds = ""
+        if low > -math.inf:
+            bounds = f" above {low:g}" if above else f" of at least {low:g}"
+        if high < math.inf:
+            bounds += f" {'and' if bounds else 'of'} at most {high:g}"
+        raise ValueError(f"{name}: expected a finite number{bounds}, got {value!r}")
     return number
 
 

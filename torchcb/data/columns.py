@@ -94,7 +94,7 @@ def parse(name: str, cells: np.ndarray, categorical: bool = False) -> Column:
     if categorical:
         return column
     texts = column.categories or []
-    numbers = [_number(text) for text in texts]
+    numbers = [read_number(text) for text in texts]
     if None not in numbers:
         return Column(name, np.array(numbers, dtype=np.float64)[column.values])
     word = np.array([number is None for number in numbers])[column.values]
@@ -129,7 +129,8 @@ def _text(cell: Any) -> str:
     return "" if text in ("None", "nan", "<NA>", "NaT") else text.removesuffix(".0")
 
 
-def _number(text: str) -> float | None:
+def read_number(text: str) -> float | None:
+    """The number that a text spells: NaN for a missing one, and None for a word."""
     if text.casefold() in MISSING:
         return np.nan
     try:

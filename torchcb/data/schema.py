@@ -1,7 +1,9 @@
 """A fitted encoding of named columns, which travels with an agent."""
 
+import hashlib
+import json
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from functools import cached_property
 from typing import Any
 
@@ -9,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchcb.data.columns import Column, _number, as_array, as_columns, find, parse
+from torchcb.data.columns import Column, as_array, as_columns, find, parse, read_number
 
 TRUTHS = {"false": 0.0, "true": 1.0}
 
@@ -52,11 +54,17 @@ class Schema:
         """The number of features."""
         return len(self.numbers) + len(self.gaps) + sum(map(len, self.categories.values()))
 
+    @cached_property
+    def digest(self) -> str:
+        """A short text that differs if anything does, the order of the columns included."""
+        return hashlib.sha256(json.dumps(asdict(self)).encode()).hexdigest()[:16]
+
     def encode(self, rows: Any) -> Tensor:
         """(B, size) features of raw rows. Columns go by name, and others are ignored.
 
         Args:
             rows: One row as a dict, a list of them, a dict of columns, or a data frame.
+                Every row needs every column; a missing value is None.
         """
         return self.expand(*self.compact(rows))
 
@@ -69,7 +77,7 @@ class Schema:
 
         For an unseen category that is ~i, where i is the first feature of its column.
         """
-        table = _as_table(rows)
+        table = _as_table(rows, self.columns)
         cells = {name: table[find(name, table, "rows")] for name in self.columns}
         if len(sizes := {len(column) for column in (cells or table).values()}) != 1:
             raise ValueError(f"rows: expected columns of one length, got {sorted(sizes)}")
@@ -122,7 +130,7 @@ def as_numbers(name: str, cells: np.ndarray, required: bool = True) -> np.ndarra
     column = parse(name, cells, categorical=cells.dtype.kind not in "biuf")
     values = column.values
     if column.categories is not None:
-        numbers = [TRUTHS.get(text.casefold(), _number(text)) for text in column.categories]
+        numbers = [TRUTHS.get(text.casefold(), read_number(text)) for text in column.categories]
         words = np.array([number is None for number in numbers], dtype=bool)
         column.refuse(words[values], "a number")
         values = np.array(numbers, dtype=np.float64)[values]
@@ -130,10 +138,17 @@ def as_numbers(name: str, cells: np.ndarray, required: bool = True) -> np.ndarra
     return values
 
 
-def _as_table(rows: Any) -> dict[str, np.ndarray]:
+def _as_table(rows: Any, names: list[str]) -> dict[str, np.ndarray]:
     if isinstance(rows, Mapping) and all(as_array(cell).ndim == 0 for cell in rows.values()):
         rows = [rows]
     if isinstance(rows, list | tuple) and all(isinstance(row, Mapping) for row in rows):
-        names = dict.fromkeys(name for row in rows for name in row)
-        rows = {name: [row.get(name) for row in rows] for name in names}
+        columns = {name: [_cell(row, name, i) for i, row in enumerate(rows, 1)] for name in names}
+        rows = columns or {"row": [0] * len(rows)}  # with no columns, the rows still count
     return as_columns(rows, "rows")
+
+
+def _cell(row: Mapping[Any, Any], name: str, number: int) -> Any:
+    if name in row:
+        return row[name]
+    cells = {str(key): cell for key, cell in row.items()}
+    return cells[find(name, cells, f"row {number}")]

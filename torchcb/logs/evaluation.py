@@ -34,8 +34,8 @@ def evaluate(
 
     Args:
         log: Decisions with their propensities.
-        target: An agent, which is left unchanged; (n, K) or (K,) probabilities; or "uniform".
-            By default, the log's own `target`.
+        target: An agent, which is left unchanged; (n, K) or (K,) probabilities; the (n,)
+            actions of a deterministic policy; or "uniform". By default, the log's own `target`.
         model: (n, K) predicted rewards, or an oracle, fitted to other rows; or a function that
             builds an oracle from a spec, to be cross-fitted; or False, for the estimators that
             need none. By default the log's own `model`, or else a cross-fitted `Ridge`.

@@ -3,11 +3,12 @@
 import re
 from collections.abc import Iterable, Sequence
 from datetime import UTC, datetime
+from typing import Any
 
 import numpy as np
 
 from torchcb.data import Column, parse
-from torchcb.data.columns import refuse_respellings
+from torchcb.data.columns import as_array, refuse_respellings
 from torchcb.data.schema import as_numbers
 
 MAX_ACTIONS = 100_000
@@ -29,42 +30,70 @@ def in_order(names: Iterable[str]) -> list[str]:
         return sorted(names)
 
 
-def read_actions(
-    name: str, cells: np.ndarray, known: Sequence[str] | None, count: int | None
-) -> tuple[list[str], np.ndarray]:
-    """The actions' names, and each row's index into them.
-
-    Unless the names are `known`, whole numbers are indices if they fit below `count`, or with no
-    `count`, if they start at 0. Anything else is a name, and names are sorted.
-    """
+def action_column(name: str, cells: np.ndarray) -> Column:
+    """A column that must hold one action a row. Its categories are the actions that it shows."""
     if cells.ndim != 1 or holds_lists(cells):
         raise ValueError(f"column {name!r}: expected one action a row, not a product context's")
     if cells.dtype.kind in "iuf" and not np.ma.is_masked(cells) and np.isfinite(cells).all():
         values, codes = _distinct(np.asarray(cells))
-        column = Column(name, codes, [str(value).removesuffix(".0") for value in values.tolist()])
-    else:
-        column = parse(name, cells, categorical=True)
-        column.refuse(column.missing(), "an action")
-    seen = column.categories or []
-    if known is None:
-        known = in_order(seen)
-        refuse_respellings(column, "name the actions")
-        if all(text.isdecimal() and text == str(int(text)) for text in known):
-            top = int(known[-1])
-            if top < count if count else known[0] == "0" and top < MAX_ACTIONS:
-                known = list(map(str, range(count or top + 1)))
-    if len(known) > MAX_ACTIONS:
-        raise ValueError(f"column {name!r}: expected at most {MAX_ACTIONS:,} different actions")
-    return list(known), rename(column, known)
+        return Column(name, codes, [str(value).removesuffix(".0") for value in values.tolist()])
+    column = parse(name, cells, categorical=True)
+    column.refuse(column.missing(), "an action")
+    return column
+
+
+def name_actions(column: Column, count: int | None) -> list[str]:
+    """The names of the actions, from those that were played.
+
+    Whole numbers are indices if they fit below `count`, or with no `count`, if they start at 0.
+    Then they may skip none, since 0, 10 and 20 could be three actions or 21. Anything else is a
+    name, and names are sorted.
+    """
+    seen = in_order(column.categories or ())
+    refuse_respellings(column, "name the actions")
+    if all(text.isdecimal() and text == str(int(text)) for text in seen):
+        top = int(seen[-1])
+        if count and top < count:
+            return numbered(count)
+        if not count and seen[0] == "0" and len(seen) <= top < MAX_ACTIONS:
+            raise ValueError(
+                f"column {column.name!r}: expected actions that skip no number, got "
+                f"{_listed(seen)}; pass actions (--actions): the names if these are codes, "
+                "or how many there are if these are indices"
+            )
+    return seen
+
+
+def numbered(count: int) -> list[str]:
+    return list(map(str, range(count)))
 
 
 def rename(column: Column, known: Sequence[str]) -> np.ndarray:
     """Each row's index into `known`."""
     places = {text: place for place, text in enumerate(known)}
     indices = np.array([places.get(text, -1) for text in column.categories or ()])[column.values]
-    shown = ", ".join(known[:12]) + ", ..." * (len(known) > 12)
-    column.refuse(indices < 0, f"one of the actions {shown}")
+    column.refuse(indices < 0, f"one of the actions {_listed(known)}")
     return indices
+
+
+def as_choices(target: Any, rows: int, count: int) -> Column | None:
+    """The target as a column of chosen actions, if it is one and not `count` probabilities."""
+    if isinstance(target, Column):
+        return target
+    if getattr(target, "ndim", 1) != 1 or not hasattr(target, "__len__") or len(target) != rows:
+        return None
+    if (cells := as_array(target)).ndim != 1:
+        return None
+    if cells.dtype.kind in "biuf":
+        if (cells != np.floor(cells)).any() or (rows == count and cells.sum() == 1):
+            return None
+        cells = cells.astype(np.int64) if cells.dtype == bool else cells
+    return action_column("target", cells)
+
+
+def one_hot(chosen: Column, known: Sequence[str]) -> np.ndarray:
+    """(n, K) True for each row's chosen action."""
+    return rename(chosen, known)[:, None] == np.arange(len(known))
 
 
 def read_times(name: str, cells: np.ndarray) -> np.ndarray:
@@ -104,6 +133,10 @@ def stack(name: str, cells: np.ndarray, ragged: bool = False) -> tuple[np.ndarra
     return stacked, lengths
 
 
+def _listed(names: Sequence[str]) -> str:
+    return ", ".join(names[:12]) + ", ..." * (len(names) > 12)
+
+
 def _dense(cell: np.ndarray | list | None) -> np.ndarray:
     if isinstance(cell, np.ma.MaskedArray) and np.ma.is_masked(cell):
         raise ValueError
@@ -113,7 +146,12 @@ def _dense(cell: np.ndarray | list | None) -> np.ndarray:
 
 def _distinct(numbers: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The different numbers, and each row's index into them. Small ones need no sorting."""
-    if numbers.dtype.kind == "i" and numbers.min() >= 0 and numbers.max() < MAX_ACTIONS:
+    if (
+        numbers.dtype.kind == "i"
+        and len(numbers)
+        and numbers.min() >= 0
+        and numbers.max() < MAX_ACTIONS
+    ):
         present = np.bincount(numbers) > 0
         return np.flatnonzero(present), (present.cumsum() - 1)[numbers]
     return np.unique(numbers, return_inverse=True)

@@ -2,25 +2,48 @@
 
 import json
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
+import numpy as np
 from torch import Tensor
 
 from torchcb.core import Decision
+from torchcb.data import Column, Schema, find, parse
+from torchcb.data.schema import as_numbers
 from torchcb.logs.pending import EXTRA, to_columns
 
 #: Every line has this key, whose value is the format's version.
-MARK, FORMAT = "torchcb_log", 1
+MARK, FORMAT = "torchcb_log", 2
+#: And this one, whose value is the digest of the agent's schema, or "" if it has none.
+DIGEST = "torchcb_schema"
 
 
-def lines(ids: Sequence[str], times: Sequence[float], decision: Decision, reward: Tensor) -> bytes:
+def lines(
+    ids: Sequence[str],
+    times: Sequence[float],
+    decision: Decision,
+    reward: Tensor,
+    schema: Schema | None,
+) -> bytes:
     tensors = {"reward": reward} | to_columns(decision)
     columns = {"id": ids, "time": times, MARK: [FORMAT] * len(ids)}
+    columns[DIGEST] = [schema.digest if schema else ""] * len(ids)
     columns |= {name: part.tolist() for name, part in tensors.items() if not name.startswith(EXTRA)}
     encode = json.JSONEncoder(separators=(",", ":")).encode
     rows = (dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True))
     return "".join(encode(row) + "\n" for row in rows).encode()
+
+
+def read_digest(columns: Mapping[str, np.ndarray]) -> str | None:
+    """The digest of the schema that encoded these lines. They must have one format and schema."""
+    version = Column(MARK, as_numbers(MARK, columns[MARK]))
+    version.refuse(version.values != FORMAT, f"format {FORMAT}", "; another torchcb wrote it")
+    column = parse(DIGEST, columns[find(DIGEST, columns, "log")], categorical=True)
+    digests = column.categories or [""]
+    advice = "; the rows are encoded in different ways, so read each part alone"
+    column.refuse(column.values != 0, f"the one schema {digests[0]!r}", advice)
+    return digests[0] or None
 
 
 def write_at(path: Path, size: int, text: bytes = b"", sync: bool = False) -> int:

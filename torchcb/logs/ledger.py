@@ -34,7 +34,7 @@ BATCH = 4096
 class Ledger:
     """Hands out an agent's decisions under ids, and has it learn from each exactly once.
 
-    Time is the argument `now`, in any unit. The ledger's clock is the largest `now` so far, and
+    Time is the number `now`, in any unit. The ledger's clock is the largest `now` so far, and
     every call first settles the decisions whose windows have closed. Threads may share a ledger.
 
     Args:
@@ -228,7 +228,7 @@ class Ledger:
             values = [self._held.get(id, self.default) for id in batch]
             reward, logged = torch.tensor(values, dtype=torch.float64, device="cpu"), 0
             if self.folder is not None:
-                text = journal.lines(batch, times, decision, reward)
+                text = journal.lines(batch, times, decision, reward, self.agent.schema)
                 logged = journal.write_at(self.folder / LOG, self._logged, text)
             # If this is cut short the agent may have learned in part, and must not be saved.
             self._stopped = "was interrupted while the agent learned"

@@ -24,8 +24,16 @@ from torchcb.core.records import Rows, take
 from torchcb.data import Column, Features, Schema, as_columns, read_file
 from torchcb.data.columns import as_array, is_named, without_blank_rows
 from torchcb.data.encoding import parse_features
-from torchcb.logs.fields import read_actions, rename
-from torchcb.logs.journal import MARK
+from torchcb.logs.fields import (
+    MAX_ACTIONS,
+    action_column,
+    as_choices,
+    name_actions,
+    numbered,
+    one_hot,
+    rename,
+)
+from torchcb.logs.journal import MARK, read_digest
 from torchcb.logs.reading import MATRICES, Roles, arguments
 
 #: About how many numbers are in memory at once, as a log is walked through.
@@ -42,13 +50,13 @@ class Log:
         reward: (n,) their rewards.
         propensity: (n,) the probabilities that they were played with. Evaluation needs them.
         time: (n,) numbers that put the rows in order. By default they are in order.
-        target: (n, K) or (K,) the probabilities of a policy to evaluate.
+        target: (n, K) or (K,) the probabilities of a policy to evaluate, or (n,) its actions.
         model: (n, K) or (K,) predicted rewards, from a model that never saw these rows.
         probs: (n, K) or (K,) the logger's whole distribution, which shows what it could not play.
         mask: (n, K) or (K,) True where an action was allowed.
         action_features: (n, K, d') or (K, d').
         actions: K, or the actions' names in order. By default, whole numbers that start at 0 are
-            indices. Anything else is a name, and names are sorted.
+            indices, and may skip none. Anything else is a name, and names are sorted.
         categorical: The names of columns whose numbers stand for categories.
         standardize: Give each column of numbers mean 0 and deviation 1.
         schema: An agent's encoding and action names, to use instead of fitting new ones.
@@ -56,6 +64,7 @@ class Log:
     Attributes:
         action: (n,) indices into `action_names`.
         schema: The encoding of its columns; None if x came as an array.
+        digest: For a ledger's log, that of the schema which encoded x; otherwise None.
     """
 
     def __init__(
@@ -82,16 +91,22 @@ class Log:
         if not len(self):
             raise ValueError("log: expected at least one row, got none")
         self.propensity, self.time = self._part("propensity", propensity), self._part("time", time)
-        self.target, self.model = self._part("target", target, 1), self._part("model", model, 1)
+        played = action if isinstance(action, Column) else action_column("action", as_array(action))
+        chosen = as_choices(target, len(self), len(played.categories or ()))
+        self.target = None if chosen else self._part("target", target, 1)
+        self.model = self._part("model", model, 1)
         self.probs, self.mask = self._part("probs", probs, 1), self._part("mask", mask, 1)
         self.action_features = self._part("action_features", action_features, 2)
 
         tabular = is_named(features)
         if actions is None and schema is not None and tabular:
             actions = schema.actions
-        self._read_actions(as_array(action), actions)
+        self._read_actions(played, actions)
         self._check_play()
+        if chosen:
+            self.target = torch.from_numpy(one_hot(chosen, self.action_names))
 
+        self.digest: str | None = None
         self.schema: Schema | None = None
         self._x: Tensor | None = None
         self._table: dict[str, np.ndarray] = {}
@@ -136,7 +151,8 @@ class Log:
                 `action`, `reward` and `propensity` default to their own names, and `time` to
                 "timestamp" if there is one. Pass `propensity=None` for a log without them. A part
                 with an entry for each action is a column of lists, an array, or a pattern such as
-                "target_*", whose star stands for the action.
+                "target_*", whose star stands for the action. A pattern passes over a column that
+                `features` or `drop` names. `target` may also be a column of chosen actions.
 
                 features: The columns to use as features. By default, all the others.
                 drop: Columns to leave out.
@@ -215,14 +231,20 @@ class Log:
 
     def under(self, schema: Schema | None) -> Self:
         """The log as an agent with this schema reads it: columns and actions go by name."""
-        if schema is None or schema == self.schema:
+        if schema is None or (self.schema and schema.digest == self.schema.digest):
             return self
-        indexed = self.action_names == _numbered(len(self.action_names))
+        if self.digest not in (None, schema.digest):
+            raise ValueError(
+                f"log: expected rows encoded with the agent's schema ({schema.digest}), got a "
+                f"ledger's with another ({self.digest}); train the agent on a Log or Table made "
+                "with schema=torchcb.load('FOLDER/checkpoint.pt').schema, from the ledger's folder"
+            )
+        indexed = self.action_names == numbered(len(self.action_names))
         if indexed and not self._table and (self._x is not None or not schema.columns):
             return self  # it holds x and indices, as a ledger's log does
         log = copy.copy(self)
         if schema.actions != self.action_names:
-            played = Column("action", self.action.numpy(), self.action_names)
+            played = Column(self._action_column, self.action.numpy(), self.action_names)
             log.action = torch.from_numpy(rename(played, schema.actions))
             log.action_names = schema.actions
             for name in MATRICES:
@@ -240,7 +262,10 @@ class Log:
         schema, actions = options.get("schema"), options.get("actions")
         if actions is None and schema is not None and MARK not in table:
             actions = schema.actions
-        return cls(**options | arguments(table, roles, actions))
+        digest = read_digest(table) if MARK in table else None
+        log = cls(**options | arguments(table, roles, actions))
+        log.digest = digest
+        return log
 
     def _part(self, name: str, value: Any, axes: int = 0) -> Tensor | None:
         """A checked tensor with `axes` axes in each row. One that all rows share is repeated."""
@@ -253,17 +278,20 @@ class Log:
         check_shape(name, part, (len(self), "K", "d'")[: axes + 1])
         return part if axes else part.double()
 
-    def _read_actions(self, cells: np.ndarray, actions: int | Sequence[Any] | None) -> None:
-        if len(cells) != len(self):
-            raise ValueError(f"action: expected {len(self)} rows, got {len(cells)}")
+    def _read_actions(self, played: Column, actions: int | Sequence[Any] | None) -> None:
+        if len(played.values) != len(self):
+            raise ValueError(f"action: expected {len(self)} rows, got {len(played.values)}")
         matrices = {name: m for name in MATRICES if (m := getattr(self, name)) is not None}
         known, count = None, next((matrix.shape[1] for matrix in matrices.values()), None)
         if isinstance(actions, int | np.integer):
-            known = _numbered(check_count("actions", actions))
+            known = numbered(min(check_count("actions", actions), MAX_ACTIONS + 1))
         elif actions is not None and len(set(known := list(map(str, actions)))) < len(known):
             raise ValueError(f"actions: expected different names, got {known!r:.60}")
-        self.action_names, indices = read_actions("action", cells, known, count)
-        self.action = torch.from_numpy(indices)
+        self.action_names = name_actions(played, count) if known is None else known
+        if len(self.action_names) > MAX_ACTIONS:
+            raise ValueError(f"column {played.name!r}: expected at most {MAX_ACTIONS:,} actions")
+        self.action = torch.from_numpy(rename(played, self.action_names))
+        self._action_column = played.name
         for name, matrix in matrices.items():
             check_shape(name, matrix, (len(self), len(self.action_names), "d'")[: matrix.ndim])
 
@@ -297,7 +325,3 @@ def _roles(options: dict[str, Any]) -> Roles:
     """Take the options that name columns out of `options`."""
     names = [field.name for field in fields(Roles)]
     return Roles(**{name: options.pop(name) for name in names if name in options})
-
-
-def _numbered(count: int) -> list[str]:
-    return list(map(str, range(count)))

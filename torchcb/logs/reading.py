@@ -1,6 +1,6 @@
 """Find a log's parts among a table's columns."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -11,6 +11,7 @@ from torchcb.data.schema import as_numbers
 from torchcb.logs import fields, journal
 
 MATRICES = ("target", "model", "probs", "mask", "action_features")
+DISTRIBUTIONS = ("target", "probs")
 
 
 @dataclass(frozen=True)
@@ -30,7 +31,16 @@ class Roles:
     drop: Sequence[str] = ()
 
     def among(self, names: Sequence[str]) -> "Roles":
-        """The roles with their defaults filled in, and each name spelled as the table has it."""
+        """The roles with their defaults filled in, and each name spelled as the table has it.
+
+        `drop` becomes the columns that patterns pass over: those named in it or in `features`.
+        """
+        spared = [
+            find(name, names, role)
+            for role in ("drop", "features")
+            for name in _as_list(getattr(self, role) or ())
+            if "*" not in name
+        ]
         dropped = _expand_all(self.drop, names, "drop")
         stamps = [name for name in names if is_timestamp(name) and name not in dropped]
         usual: dict[str, Any] = {"time": next(iter(stamps), None)}
@@ -42,9 +52,9 @@ class Roles:
         }
         for role, value in given.items():
             if isinstance(value, str) and role not in ("features", "drop"):
-                found = _expand(value, names, role)
+                found = _expand(value, names, role, spared)
                 given[role] = value if "*" in value and role in MATRICES else found[0]
-        roles = replace(Roles(**given), features=(), drop=())
+        roles = replace(Roles(**given), features=(), drop=spared)
         if given["features"] is None:
             features, taken = list(names), roles.used(names)
         else:
@@ -55,8 +65,8 @@ class Roles:
     def used(self, names: Sequence[str]) -> list[str]:
         """The columns that these roles need."""
         given = [(role, name) for role, name in vars(self).items() if isinstance(name, str)]
-        needed = {found for role, name in given for found in _expand(name, names, role)}
-        needed |= {journal.MARK, *(self.features or ())}
+        needed = {found for role, name in given for found in _expand(name, names, role, self.drop)}
+        needed |= {journal.MARK, journal.DIGEST, *(self.features or ())}
         return [name for name in names if name in needed]
 
 
@@ -64,21 +74,22 @@ def arguments(columns: Mapping[str, np.ndarray], roles: Roles, actions: Any) -> 
     """The arguments of `Log`, for roles that `Roles.among` gave."""
     if not len(columns[roles.action]):
         raise ValueError("log: expected at least one row, got none")
-    if journal.MARK in columns:
-        version = Column(journal.MARK, as_numbers(journal.MARK, columns[journal.MARK]))
-        version.refuse(version.values != journal.FORMAT, "format 1", "; it needs a newer torchcb")
+    played = fields.action_column(roles.action, columns[roles.action])
     parts: dict[str, Any] = {role: getattr(roles, role) for role in MATRICES}
     named = {role: part for role, part in parts.items() if isinstance(part, str)}
-    patterns = {role: fields.matching(name, columns) for role, name in named.items() if "*" in name}
+    free = [name for name in columns if name not in roles.drop]
+    patterns = {role: fields.matching(name, free) for role, name in named.items() if "*" in name}
     if patterns and (actions is None or isinstance(actions, int)):
-        actions = fields.in_order(next(iter(patterns.values())))
+        actions = _actions_in(patterns, columns, played, actions)
     for role, found in patterns.items():
         parts[role] = _side_by_side(role, columns, found, list(map(str, actions)))
     lists = {role: name for role, name in named.items() if role not in patterns}
+    if (chosen := lists.get("target")) and not fields.holds_lists(columns[chosen]):
+        parts["target"] = fields.action_column(lists.pop("target"), columns[chosen])
     parts |= _unpacked(columns, lists, parts["mask"])
 
     reward = as_numbers(roles.reward, columns[roles.reward])
-    parts |= {"action": columns[roles.action], "reward": reward, "actions": actions}
+    parts |= {"action": played, "reward": reward, "actions": actions}
     if roles.propensity is not None:
         chance = Column(roles.propensity, as_numbers(roles.propensity, columns[roles.propensity]))
         chance.refuse((chance.values <= 0) | (chance.values > 1), "above 0 and at most 1")
@@ -92,23 +103,62 @@ def is_timestamp(name: str) -> bool:
     return name.strip().casefold() == "timestamp"
 
 
+def _as_list(wanted: str | Sequence[str]) -> Sequence[str]:
+    return [wanted] if isinstance(wanted, str) else wanted
+
+
 def _expand_all(wanted: str | Sequence[str], names: Sequence[str], role: str) -> list[str]:
-    wanted = [wanted] if isinstance(wanted, str) else wanted
-    return [found for name in wanted for found in _expand(name, names, role)]
+    return [found for name in _as_list(wanted) for found in _expand(name, names, role)]
 
 
-def _expand(name: str, names: Sequence[str], role: str) -> list[str]:
+def _expand(name: str, names: Sequence[str], role: str, spared: Sequence[str] = ()) -> list[str]:
     """The columns that a name or a pattern means. There must be one."""
-    found = list(fields.matching(name, names).values()) if "*" in name else []
+    free = (other for other in names if other not in spared)
+    found = list(fields.matching(name, free).values()) if "*" in name else []
     return found or [find(name, names, role)]
+
+
+def _actions_in(
+    patterns: dict[str, dict[str, str]],
+    columns: Mapping[str, np.ndarray],
+    played: Column,
+    count: int | None,
+) -> list[str]:
+    """The actions that the patterns name. A word that is never played may be no action at all,
+    as in "model_version", so it counts only as a part of a distribution."""
+    role = min(patterns, key=lambda role: role not in DISTRIBUTIONS)
+    found = patterns[role]
+    if count is not None:
+        return fields.in_order(found) if len(found) == count else fields.numbered(count)
+    unplayed = sorted(
+        star for star in set(found) - set(played.categories or ()) if not star.isdecimal()
+    )
+    if unplayed and not (role in DISTRIBUTIONS and _sum_to_one(columns, found.values())):
+        raise _stray(role, found[unplayed[0]], unplayed[0])
+    return fields.in_order(found)
+
+
+def _sum_to_one(columns: Mapping[str, np.ndarray], names: Iterable[str]) -> bool:
+    try:
+        return np.allclose(sum(as_numbers(name, columns[name]) for name in names), 1, atol=0.01)
+    except ValueError:
+        return False
+
+
+def _stray(role: str, name: str, star: str) -> ValueError:
+    return ValueError(
+        f"column {name!r}: it fits the pattern for {role}, but {star!r} is not one of the log's "
+        "actions; drop it (--drop), or if that is an action, list them all in actions (--actions)"
+    )
 
 
 def _side_by_side(
     role: str, columns: Mapping[str, np.ndarray], found: dict[str, str], actions: list[str]
 ) -> np.ndarray:
-    if odd := set(found) ^ set(actions):
-        fault = "one too many for" if min(odd) in found else "none for"
-        raise ValueError(f"{role}: expected a column for each action, got {fault} {min(odd)!r}")
+    if odd := set(found) - set(actions):
+        raise _stray(role, found[min(odd)], min(odd))
+    if odd := set(actions) - set(found):
+        raise ValueError(f"{role}: expected a column for each action, got none for {min(odd)!r}")
     matrix = np.stack([as_numbers(found[name], columns[found[name]]) for name in actions], axis=1)
     return matrix != 0 if role == "mask" else matrix
 

@@ -12,6 +12,7 @@ from torch import Tensor
 from torchcb.agents import Agent, uniform
 from torchcb.core import pick, seeded
 from torchcb.core.checks import as_tensor, check_finite, check_rows, check_shape
+from torchcb.logs.fields import as_choices, numbered, one_hot
 from torchcb.logs.learning import CrossFit
 from torchcb.logs.log import Log
 from torchcb.oracles import Oracle
@@ -107,8 +108,19 @@ def _policy(log: Log, target: Any) -> Source:
             torch.ones_like(log.reward[:1], dtype=torch.bool).expand(len(log.action_names))
         )
     if target is None or isinstance(target, str):
-        raise ValueError(f"target: expected an agent, probabilities or 'uniform', got {target!r}")
+        raise ValueError(
+            f"target: expected an agent, probabilities, actions or 'uniform', got {target!r}"
+        )
+    if chosen := as_choices(target, len(log), len(names := log.action_names)):
+        # Among actions that are all words, a number can only be an index.
+        if not any(map(_is_whole, names)) and all(map(_is_whole, chosen.categories or ())):
+            names = numbered(len(names))
+        target = torch.from_numpy(one_hot(chosen, names))
     return _given("target", target, log)
+
+
+def _is_whole(text: str) -> bool:
+    return text.removeprefix("-").isdecimal()
 
 
 def _model(log: Log, model: Any, seed: int) -> Source | None:
@@ -135,8 +147,12 @@ def _given(name: str, value: Any, log: Log) -> Source:
 
 
 def _matrix(name: str, value: Any, log: Log) -> Tensor:
-    matrix = as_tensor(name, value, "cpu")
-    return _of_each_action(name, matrix.expand(len(log), -1) if matrix.ndim == 1 else matrix, log)
+    matrix, shape = as_tensor(name, value, "cpu"), (len(log), len(log.action_names))
+    if matrix.shape not in (shape, shape[1:]):
+        raise ValueError(
+            f"{name}: expected shape {shape} or {shape[1:]}, got {tuple(matrix.shape)}"
+        )
+    return matrix.expand(shape)
 
 
 def _of_each_action(name: str, values: Tensor, log: Log) -> Tensor:
