@@ -19,9 +19,8 @@ from vowpalwabbit import Workspace
 
 import torchcb
 from torchcb import Context, Decision, Spec
-from torchcb.agents import NeuralLinear
 from torchcb.envs import Table
-from torchcb.oracles import Ridge
+from torchcb.oracles import NeuralLinear, Ridge
 
 PEER, DEFAULT = "Vowpal Wabbit", "SquareCB"
 

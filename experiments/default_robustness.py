@@ -42,7 +42,7 @@ AGENTS = {
     "Greedy, Ridge": over(torchcb.Greedy, oracles.Ridge),
     "SquareCB, Ridge": over(torchcb.SquareCB, oracles.Ridge),
     "SquareCB, MLP": over(torchcb.SquareCB, oracles.MLP),
-    "UCB, NeuralLinear": over(torchcb.UCB, torchcb.agents.NeuralLinear),
+    "UCB, NeuralLinear": over(torchcb.UCB, oracles.NeuralLinear),
 }
 
 

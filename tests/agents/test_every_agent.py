@@ -9,10 +9,9 @@ import torch
 
 import torchcb
 from torchcb import Spec, agents, catalogue
-from torchcb.agents import NeuralLinear
 from torchcb.cli import main
 from torchcb.envs import Linear, Sphere
-from torchcb.oracles import Ridge
+from torchcb.oracles import NeuralLinear, Ridge
 from torchcb.testing import check_agent
 
 
@@ -222,6 +221,7 @@ def test_learns(name, play, device):
         ("FALCON", "gamma_scale", [0]),
         ("FastCB", "gamma_scale", [0]),
         ("FastCB", "small", ["gain"]),
+        ("LinTS", "draws", [0, 10**10]),
         ("LinTS", "scale", [0]),
         ("PolicyEpsilonGreedy", "epsilon", [0]),
         ("PolicyEpsilonGreedy", "lr", [0]),

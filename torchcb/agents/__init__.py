@@ -15,7 +15,6 @@ from torchcb.agents.exploration import (
 from torchcb.agents.falcon import FALCON
 from torchcb.agents.fastcb import FastCB
 from torchcb.agents.linear import LinTS, LinUCB
-from torchcb.agents.neural_linear import NeuralLinear
 from torchcb.agents.policies import LinearPolicies, PolicyClass
 from torchcb.agents.regression import RegressionAgent as RegressionAgent  # a base, so unlisted
 from torchcb.agents.simple import UCB, Boltzmann, Greedy, Thompson, Uniform
@@ -41,7 +40,6 @@ __all__ = [
     "LinTS",
     "LinUCB",
     "LinearPolicies",
-    "NeuralLinear",
     "PolicyClass",
     "PolicyEpsilonGreedy",
     "PolicyExploreFirst",

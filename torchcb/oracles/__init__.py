@@ -7,6 +7,7 @@ from torchcb.oracles.least_squares import LeastSquares
 from torchcb.oracles.mixture import Mixture
 from torchcb.oracles.mlp import MLP
 from torchcb.oracles.neural import Neural
+from torchcb.oracles.neural_linear import NeuralLinear
 from torchcb.oracles.ridge import Ridge
 from torchcb.oracles.scaled_ridge import ScaledRidge
 
@@ -17,6 +18,7 @@ __all__ = [
     "LeastSquares",
     "Mixture",
     "Neural",
+    "NeuralLinear",
     "Oracle",
     "Ridge",
     "ScaledRidge",

@@ -11,6 +11,9 @@ from torch import Tensor, nn
 from torchcb.core import Context
 from torchcb.oracles.base import Oracle
 
+#: The most entries in a tile of rows that each hold x beside an action's features.
+PAIRED = 2**23
+
 
 def predict(oracle: Oracle, context: Context, what: str = "__call__") -> Tensor:
     """The oracle's means, or its "width", in eval mode."""
@@ -36,6 +39,17 @@ def teach(oracle: Oracle, context: Context, action: Tensor, reward: Tensor) -> N
     dtype = dtype_of(oracle)
     with in_mode(oracle, training=True):
         oracle.update(cast(context, dtype), action, reward.to(dtype))
+
+
+def in_tiles(context: Context) -> list[Context]:
+    """The context in parts that are small enough to copy x once for each action's features."""
+    if context.action_features is None or not len(context):
+        return [context]
+    _, actions, columns = context.action_features.shape
+    columns += 0 if context.x is None else context.x[0].numel()
+    if (size := max(1, PAIRED // (actions * columns))) >= len(context):
+        return [context]
+    return [context[start : start + size] for start in range(0, len(context), size)]
 
 
 def dtype_of(module: nn.Module) -> torch.dtype:

@@ -3,6 +3,7 @@
 import copy
 import math
 from itertools import pairwise
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -10,8 +11,9 @@ from torch import Tensor, nn
 from torchcb.core import Context, Spec, seeded
 from torchcb.core.checks import check_count, check_number, check_seed
 from torchcb.oracles.base import require_scorable
+from torchcb.oracles.calls import in_tiles
 from torchcb.oracles.neural import Loss, Neural, OptimizerChoice
-from torchcb.oracles.scales import Standardize
+from torchcb.oracles.scales import Standardize, check_scalable
 
 
 class MLP(Neural):
@@ -60,6 +62,14 @@ class MLP(Neural):
         training = loss, optimizer, lr, replays, minibatch, capacity
         super().__init__(module, spec, *training, seed=seed, half_life=half_life)
         self.hidden, self.frequencies, self.averaging = hidden, frequencies, averaging
+
+    def forward(self, context: Context) -> Tensor:
+        return torch.cat([*map(super().forward, in_tiles(context))])
+
+    def check_feedback(self, context: Context, action: Tensor, reward: Any) -> Tensor:
+        reward = super().check_feedback(context, action, reward)
+        check_scalable(context)
+        return reward
 
     def observe(self, x: Tensor | None, played: Tensor | None) -> None:
         assert x is not None

@@ -1,7 +1,7 @@
 """Any `nn.Module` as an oracle, trained online from a replay memory."""
 
 from collections.abc import Callable
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
@@ -106,7 +106,6 @@ class Neural(Oracle):
             return
         x, features = self._inputs(context)
         played = None if features is None else pick(features, action).unsqueeze(1)
-        self._check_module(x, features, played, action)
         absent = reward.new_empty(len(reward), 0)
         self.replay.add(
             absent if x is None else x,
@@ -129,6 +128,12 @@ class Neural(Oracle):
         ):
             for _ in range(steps):
                 self._step(context.device, x is not None, played is not None)
+
+    def check_feedback(self, context: Context, action: Tensor, reward: Any) -> Tensor:
+        reward = super().check_feedback(context, action, reward)
+        if len(context) and not (self.replay.count and self.spec is not None):
+            self._check_module(context, action)
+        return reward
 
     def observe(self, x: Tensor | None, played: Tensor | None) -> None:
         """A hook that sees each new row once, before the module trains on it."""
@@ -179,16 +184,13 @@ class Neural(Oracle):
         check_shape("the module's output", outputs, (len(given), actions))
         return outputs
 
-    def _check_module(
-        self, x: Tensor | None, features: Tensor | None, played: Tensor | None, action: Tensor
-    ) -> None:
+    def _check_module(self, context: Context, action: Tensor) -> None:
         """Try the module on a few rows, so that none it cannot train on enters the memory."""
-        if self.replay.count and self.spec is not None:
-            return
-        x, features, played = (None if part is None else part[:8] for part in (x, features, played))
+        x, features = self._inputs(context[:8])
         outputs = self._evaluate(x, features)
         check_action(action, len(action), outputs.shape[1])
-        if played is not None and not self.replay.count:
+        if features is not None and not self.replay.count:
+            played = pick(features, action[:8]).unsqueeze(1)
             alone, together = self._evaluate(x, played)[:, 0], pick(outputs, action[:8])
             if not torch.allclose(
                 alone, together, rtol=0.01, atol=0.01 * outputs.abs().max().item()

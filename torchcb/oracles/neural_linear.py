@@ -6,9 +6,12 @@ import torch
 from torch import Tensor, nn
 
 from torchcb.core import Context, Spec, pick
-from torchcb.oracles import MLP, Neural, Oracle, Ridge
-from torchcb.oracles.base import require_scorable
+from torchcb.core.checks import check_shape
+from torchcb.oracles.base import Oracle, require_scorable
+from torchcb.oracles.mlp import MLP
+from torchcb.oracles.neural import Neural
 from torchcb.oracles.replay import Replay
+from torchcb.oracles.ridge import Ridge
 
 #: The network moves once the rows that it has yet to see are this share of those remembered.
 FRESH = 0.1
@@ -76,6 +79,7 @@ class NeuralLinear(Oracle):
         reward = self.check_feedback(context, action, reward)
         if not len(context):
             return
+        self.network.check_feedback(context, action, reward)
         x = played = reward.new_empty(len(reward), 0)
         if context.x is not None:
             x = context.x
@@ -115,10 +119,11 @@ class NeuralLinear(Oracle):
         """The context, with what goes into the network's last layer in place of its features."""
         inputs: list[Tensor] = []
         with self._last_layer().register_forward_pre_hook(lambda _, args: inputs.extend(args)):
-            shape = self.network(context).shape
+            outputs = self.network(context)
         if context.action_features is None:
+            check_shape("the module's output", outputs, (len(context), self.spec.actions or "K"))
             return Context(inputs[-1])
-        return Context(action_features=inputs[-1].reshape(*shape, -1))
+        return Context(action_features=inputs[-1].reshape(*outputs.shape, -1))
 
     def _last_layer(self) -> nn.Linear:
         layers = [layer for layer in self.network.modules() if isinstance(layer, nn.Linear)]
