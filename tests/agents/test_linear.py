@@ -94,3 +94,11 @@ def test_bad_settings_are_refused():
         LinUCB(SPECS[0], radius="wide")
     with pytest.raises(ValueError, match="draws: expected"):
         LinTS(SPECS[0], draws=0)
+
+
+@pytest.mark.parametrize("build", [LinUCB, LinTS])
+@pytest.mark.parametrize("unit", [1, 1000])
+def test_equal_rewards_in_a_known_range_do_not_end_exploration(build, unit):
+    agent, x = build(Spec(1, 2, reward_range=(0, unit))), torch.ones(1, 1)
+    agent.oracle.update(torchcb.Context(x), torch.tensor([0]), torch.tensor([0.75 * unit]))
+    assert agent.probs(x)[0, 1] > 0.2

@@ -141,3 +141,19 @@ def test_policy_regret_over_part_of_a_run_is_not_reported(tmp_path):
         agent = torchcb.Uniform(env.spec)
         result = torchcb.train(agent, env, total, tmp_path, resume=True, callbacks=callbacks)
         assert result.policy_regret is None
+
+
+def test_many_actions_are_advised_on_a_few_rounds_at_a_time(monkeypatch):
+    monkeypatch.setattr(policies, "TILE", 10_000)
+    agent, sizes = EXP4(Spec(1, 1000), policies=4), []
+    agent.policy_class.register_forward_hook(lambda *call: sizes.append(call[-1].numel()))
+    agent.act(torch.ones(30, 1))
+    assert max(sizes) <= 10_000
+
+
+def test_ascent_survives_a_tiny_propensity(stream):
+    agent, x = PolicyEpsilonGreedy(Spec(2, 3)), torch.randn(16, 2, generator=stream)
+    decision = agent.act(x)
+    decision.propensity[0] = 1e-60
+    agent.learn(decision, x[:, 0])
+    assert agent.probs(x).isfinite().all()

@@ -21,6 +21,8 @@ ROWS_PER_STEP = 8
 CAPACITY = 100_000
 #: The weight of the entropy, in standard deviations of the rewards.
 ENTROPY = 0.3
+#: A smaller propensity counts as this, or its gradient could overflow.
+LEAST_PROPENSITY = 1e-12
 
 
 class Enumeration(Float64):
@@ -85,7 +87,8 @@ class Ascent(Stateful):
         mask = context.mask
         if mask is None:
             mask = torch.ones_like(decision.probs, dtype=torch.bool)
-        self.replay.add(*parts, mask, decision.action, decision.propensity, reward)
+        propensity = decision.propensity.double().clamp_min(LEAST_PROPENSITY)
+        self.replay.add(*parts, mask, decision.action, propensity, reward)
         self.rewards.add(reward)
         steps, self.credit = divmod(self.credit + len(reward), ROWS_PER_STEP)
         self.ascent.zero_grad()

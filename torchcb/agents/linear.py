@@ -12,7 +12,7 @@ from torchcb.agents.exploration import greedy
 from torchcb.core import Context, Decision, Spec, generator
 from torchcb.core.checks import check_choice, check_count, check_number
 from torchcb.oracles import Ridge
-from torchcb.oracles.least_squares import TILE
+from torchcb.oracles.least_squares import MAX_BYTES, TILE
 
 
 def confidence_radius(
@@ -40,8 +40,8 @@ class RidgeAgent(Agent):
 
     @property
     def deviation(self) -> float:
-        """The rewards' standard deviation. Until they differ, 1, so that it keeps exploring."""
-        return self.oracle.rewards.deviation or 1.0
+        """The rewards' standard deviation. Until they differ, their known range or else 1."""
+        return self.oracle.rewards.deviation or self.oracle.rewards.span or 1.0
 
 
 class LinUCB(RidgeAgent):
@@ -113,6 +113,8 @@ class LinTS(RidgeAgent):
         super().__init__(spec, penalty, floor, seed)
         self.scale = check_number("scale", scale, above=True)
         self.draws = check_count("draws", draws)
+        if self.draws > (most := MAX_BYTES // self.oracle.fit.solution.nbytes):
+            raise ValueError(f"draws: expected at most {most} for {spec}, got {draws}")
 
     def policy(self, context: Context) -> Tensor:
         fit, stream = self.oracle.fit, generator(self.seed, "draws", self.updates)

@@ -47,8 +47,8 @@ class PolicyClass(Float64):
 
     def _tiles(self, context: Context) -> Iterator[tuple[slice, Tensor]]:
         """The policies' checked probabilities, for a few rounds at a time."""
-        name, start = f"{type(self).__name__}'s policies", 0
-        size = max(1, TILE // (64 * self.count))
+        name = f"{type(self).__name__}'s policies"
+        start, size = 0, 1  # the first round shows how much room each takes
         while start < len(context):
             tile = context[rows := slice(start, start := start + size)]
             with torch.no_grad():
