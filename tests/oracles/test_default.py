@@ -71,9 +71,10 @@ def test_constant_duplicate_huge_and_outlying_columns_are_learned_from(stream):
     assert sum(mistakes[20:]) < 20
 
 
-@pytest.mark.parametrize("oracle", [oracles.default, oracles.Kernel, oracles.ScaledRidge])
-def test_numbers_too_large_to_square_are_refused_and_change_nothing(oracle, unchanged):
-    oracle, x = oracle(Spec(1, 2)), torch.tensor([[1], [1e200]], dtype=torch.float64)
+@pytest.mark.parametrize("name", ["default", "Kernel", "ScaledRidge", "MLP", "NeuralLinear"])
+def test_numbers_too_large_to_square_are_refused_and_change_nothing(name, unchanged):
+    oracle = getattr(oracles, name)(Spec(1, 2))
+    x = torch.tensor([[1], [1e200]], dtype=torch.float64)
     with unchanged(oracle), pytest.raises(ValueError, match=r"x: expected .* row 1"):
         oracle.update(Context(x), torch.tensor([0, 1]), torch.tensor([0.0, 1]))
 
@@ -87,3 +88,47 @@ def test_every_tensor_is_made_on_the_inputs_device(spec, stream):
             decision = agent.act(x, features if spec.action_features else None)
             agent.learn(decision, x[:, 0] * decision.action)
     assert agent.probs(decision.context).isfinite().all()
+
+
+def test_booleans_count_as_zeros_and_ones(stream):
+    x = torch.randn(30, 3, generator=stream) > 0
+    features = torch.randn(4, 2, generator=stream) > 0
+    probs = []
+    for dtype in (torch.bool, torch.float64):
+        agent, given = default(Spec(3, 4, 2)), (x.to(dtype), features.to(dtype))
+        decision = agent.act(*given)
+        agent.learn(decision, x[:, 0] * decision.action)
+        probs.append(agent.probs(*given))
+    assert torch.equal(*probs)
+
+
+def test_rewards_too_close_to_divide_by_are_survived(stream):
+    agent, x = default(Spec(2, 3)), torch.randn(30, 2, generator=stream).double()
+    for _ in range(3):
+        agent.learn(agent.act(x), 1e-320 * x[:, 0])
+    assert agent.probs(x).isfinite().all()
+
+
+@pytest.mark.parametrize("spec", [Spec(16, 5000), Spec(10**8, 2), Spec((3, 224, 224), 10)], ids=str)
+def test_a_problem_that_would_outgrow_memory_is_refused(spec):
+    with pytest.raises(ValueError, match="over the limit of 4 GiB"):
+        oracles.default(spec)
+
+
+def test_it_plays_wide_rows_with_a_half_life(play):
+    env = Linear(300, 3)
+    agent = SquareCB(oracles.default(env.spec, half_life=100))
+    assert play(agent, env, 60, batch_size=20).isfinite().all()
+    assert agent.optimism == 0
+
+
+def test_x_is_copied_for_the_actions_in_tiles_that_change_nothing(monkeypatch, stream):
+    agent, sizes = default(Spec(8, 10, 2)), []
+    x, features = torch.randn(30, 8, generator=stream), torch.randn(10, 2, generator=stream)
+    agent.learn(decision := agent.act(x, features), x[:, 0])
+    whole, (kernel, network, _) = agent.oracle.estimate(decision.context), agent.oracle.oracles
+    monkeypatch.setattr(oracles.calls, "PAIRED", 400)
+    for layer in (kernel.ranks, network.module.standardize):
+        layer.register_forward_hook(lambda *call: sizes.append(call[-1].numel()))
+    torch.testing.assert_close(agent.oracle.estimate(decision.context), whole, atol=1e-6, rtol=0)
+    assert max(sizes) == 400

@@ -59,6 +59,8 @@ class Blend(Mixture):
         require_scorable("Blend", spec)
         columns = spec.size + spec.action_features
         oracles: list[Oracle] = []
+        if columns and not half_life:
+            oracles.append(Kernel(spec, capacity=capacity))
         if columns:
             network = MLP(
                 spec,
@@ -72,7 +74,7 @@ class Blend(Mixture):
                 seed=seed,
                 half_life=half_life,
             )
-            oracles += [network] if half_life else [Kernel(spec, capacity=capacity), network]
+            oracles.append(network)
         if (spec.size + 1) * (spec.action_features + 1) <= MAX_LINEAR:
             oracles.append(ScaledRidge(spec, half_life=half_life))
         super().__init__(spec, oracles, head_start=8.0, half_life=half_life)
@@ -80,6 +82,9 @@ class Blend(Mixture):
         self.lr, self.replays, self.seed = lr, replays, check_seed(seed)
         self.tally = Tally(spec.actions)
         self.register_number("highest", 0)
+        if not self.offers("width"):  # the network is alone
+            self.suggested_optimism = Oracle.suggested_optimism
+            self.suggested_gamma_scale = Oracle.suggested_gamma_scale
 
     def estimate(self, context: Context) -> tuple[Tensor, Tensor]:
         means, width = super().estimate(context)

@@ -8,9 +8,10 @@ from torch import Tensor, nn
 from torchcb.core import Context, Spec, pick
 from torchcb.core.checks import check_count, check_number
 from torchcb.oracles.base import Oracle, require_scorable
+from torchcb.oracles.calls import in_tiles
 from torchcb.oracles.features import Ranks, learn_metrics, stretch
 from torchcb.oracles.gaussian_process import GaussianProcess
-from torchcb.oracles.least_squares import TILE
+from torchcb.oracles.least_squares import MAX_BYTES, TILE
 from torchcb.oracles.replay import Replay
 from torchcb.oracles.scales import RewardScale, check_scalable
 
@@ -48,6 +49,14 @@ class Kernel(Oracle):
         if not (columns := spec.size + spec.action_features):
             raise ValueError("spec: Kernel needs features or action_features; Ridge needs neither")
         models = 1 if spec.action_features else spec.actions or 1
+        # A full process holds its factor, rows and points, and a refit adds the sample's slopes.
+        size = 8 * models * (capacity * (capacity + 2 * columns) + SAMPLE * columns)
+        if size > MAX_BYTES:
+            raise ValueError(
+                f"spec: {models} kernel models of {columns} columns and capacity {capacity} need "
+                f"{size / 2**30:.1f} GiB, over the limit of {MAX_BYTES // 2**30} GiB; "
+                "lower the capacity, or use the oracle MLP or Ridge"
+            )
         self.ranks, self.sample = Ranks(columns), Replay(SAMPLE, "rows")
         self.rewards = RewardScale(spec.reward_range)
         self.register_number("due", 0.0)
@@ -70,7 +79,8 @@ class Kernel(Oracle):
         ranks = self.ranks(_columns(context, action))
         means = ranks.new_empty(len(context))
         for model, own in self._owners(action):
-            means[own] = model.mean(stretch(ranks[own], model.metric), self.prior)
+            for tile in own.split(TILE // self.capacity):
+                means[tile] = model.mean(stretch(ranks[tile], model.metric), self.prior)
         return means
 
     def update(self, context: Context, action: Tensor, reward: Tensor) -> None:
@@ -96,7 +106,7 @@ class Kernel(Oracle):
         (sample,) = self.sample[:]
         ranks = self.ranks(sample)
         slopes = torch.stack([model.rank_slopes(ranks, self.prior) for model in self.models])
-        trusted = self.rewards.span and self.rewards.count > MIN_ROWS
+        trusted = self.rewards.span > 1e-300 and self.rewards.count > MIN_ROWS
         self.ranks.fit(sample)
         metrics = learn_metrics(slopes * (trusted and 1 / self.rewards.span), self.ranks(sample))
         for model, metric in zip(self.models, metrics, strict=True):
@@ -117,9 +127,10 @@ class Kernel(Oracle):
     def _each(self, context: Context, ask: Callable[["_Model", Tensor, float], Tensor]) -> Tensor:
         """(..., rows, models) answers, in tiles that bound the memory."""
         tiles = []
-        for ranks in map(self.ranks, _columns(context).split(max(1, TILE // self.capacity))):
-            answers = [ask(m, stretch(ranks, m.metric), self.prior) for m in self.models]
-            tiles.append(torch.stack(answers, -1))
+        for columns in map(_columns, in_tiles(context)):
+            for ranks in map(self.ranks, columns.split(TILE // self.capacity)):
+                answers = [ask(m, stretch(ranks, m.metric), self.prior) for m in self.models]
+                tiles.append(torch.stack(answers, -1))
         return torch.cat(tiles, -2)
 
 

@@ -69,7 +69,7 @@ class _Basis(Float64):
             self.register_buffer(name, torch.zeros(columns, dtype=torch.float64))
 
     def forward(self, rows: Tensor) -> Tensor:
-        return (rows - self.centre).mul_(self.gain)
+        return (rows.double() - self.centre).mul_(self.gain)
 
     def add(self, rows: Tensor) -> bool:
         """Count these (B, d) rows, and say whether a column's mean or deviation has moved far."""
