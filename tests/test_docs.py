@@ -14,6 +14,7 @@ PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
     "page",
     [
         "README.md",
+        "agents.md",
         "dashboard.md",
         "extending.md",
         "g.md",
