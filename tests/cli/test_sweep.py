@@ -67,6 +67,7 @@ def test_a_yaml_file_labels_its_entries_and_their_own_values_win():
         settings:
           open: {}
           v1.5: {oracle.penalty: 5}
+          nested: {oracle: {class_path: Ridge, init_args: {penalty: 6}}}
         problems:
           wide: {env: Linear, env.features: 7}
           table: {data: u.csv, label: y, drop: [z]}
@@ -77,9 +78,15 @@ def test_a_yaml_file_labels_its_entries_and_their_own_values_win():
     assert main(["sweep", "--config", "sweep.yaml", *QUICK]) == 0
     results = SweepResults("out")
     assert results.problems == ["wide", "table"]
-    assert results.agents == ["open penalty=1", "open penalty=2", "v1.5"]
+    assert results.agents == ["open penalty=1", "open penalty=2", "v1.5", "nested"]
+    assert results.settings["wide", "nested"]["oracle.penalty"] == 6
     row = results.settings["wide", "v1.5"]
     assert (row["env.features"], row["env.noise"], row["oracle.penalty"]) == (7, 0.25, 5)
+
+
+def test_a_refused_sweep_leaves_no_folder_of_its_own():
+    assert main(["sweep", "--env", "Linear", "--seeds", "0"]) == 1
+    assert not list(Path().glob("runs/*"))
 
 
 def test_failed_runs_are_listed_with_a_status_that_is_not_zero(capsys):

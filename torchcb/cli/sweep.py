@@ -98,6 +98,9 @@ def main(arguments: list[str]) -> None:
         count, *failures = str(error).splitlines()
         print(*failures, sep="\n", file=sys.stderr)
         raise ValueError(count) from error
+    finally:
+        if not options.out and not any(out.iterdir()):  # the sweep was refused
+            out.rmdir()
     print(tables.plain(*summarise(results)), end="\n\n")
     print(
         shlex.join(["torchcb", "report", str(out)]), train.tensorboard_line(out / BOARD), sep="\n"
@@ -181,7 +184,9 @@ def is_open(entry: Options, name: str) -> bool:
     if role == "oracle" and not takes(chosen(entry, "agent"), "oracle"):
         return False
     cls = chosen(entry, role)
-    return name not in entry and cls is not None and takes(cls, option)
+    written = entry.get(role)
+    nested = written.get("init_args", {}) if isinstance(written, dict) else {}
+    return name not in entry and option not in nested and cls is not None and takes(cls, option)
 
 
 def chosen(entry: Options, role: str) -> Any:
