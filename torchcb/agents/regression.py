@@ -31,8 +31,8 @@ class RegressionAgent(Agent):
     ) -> None:
         if not isinstance(oracle, Oracle):
             raise ValueError(
-                f"oracle: expected a torchcb.Oracle, got {type(oracle).__name__}; "
-                "torchcb.oracles.Neural makes one of any module"
+                f"oracle: expected a torchcb.Oracle, got {oracle!r:.60}; call a class with the "
+                "spec, and wrap a network in torchcb.oracles.Neural"
             )
         super().__init__(spec or oracle.spec, seed, floor)
         self.oracle = oracle

@@ -27,6 +27,8 @@ class Stateful(nn.Module):
         # Counters change on every call, and nn.Module's checks cost more than a tensor operation.
         if type(value) in PLAIN and name in self.__dict__:
             self.__dict__[name] = value
+        elif type(value) is Tensor and name in self.__dict__.get("_buffers", ()):
+            self._buffers[name] = value
         else:
             super().__setattr__(name, value)
 

@@ -50,9 +50,9 @@ class Blend(Mixture):
         self,
         spec: Spec,
         capacity: int = 400,
-        hidden: tuple[int, ...] = (64, 64),
-        lr: float = 0.01,
-        replays: int = 24,
+        hidden: tuple[int, ...] = (128, 128),
+        lr: float = 0.007,
+        replays: int = 32,
         seed: int = 0,
         half_life: float | None = None,
     ) -> None:

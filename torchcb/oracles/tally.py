@@ -21,7 +21,7 @@ def neglect(
 
 
 class Tally(Float64):
-    """Counts for the 4,096 actions offered most often. An action with features is known by them."""
+    """Counts for the 4,096 actions offered most, or just now. An action with features is known by them."""
 
     keys: Tensor  # (n,), sorted
     records: Tensor  # (n, 3): times offered, times played, recent mean surprise
@@ -55,7 +55,10 @@ class Tally(Float64):
         records[:, 2].lerp_(totals / plays.clamp_min(1), share)
         records[:, :2] += torch.stack([offers, plays], 1)
         if len(keys) > CAPACITY:
-            kept = records[:, 0].argsort(descending=True, stable=True)[:CAPACITY].sort().values
+            # Half the places go to actions just offered, or a newcomer would never be counted.
+            current = (records[:, 0] * (offers > 0)).argsort(descending=True, stable=True)
+            merit = records[:, 0].index_fill(0, current[: CAPACITY // 2], torch.inf)
+            kept = merit.argsort(descending=True, stable=True)[:CAPACITY].sort().values
             keys, records = keys[kept], records[kept]
         self.keys, self.records = keys, records
 
