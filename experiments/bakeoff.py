@@ -108,7 +108,7 @@ def draw(mistakes: dict[str, np.ndarray], path: Path) -> None:
         ratios, colour = counts / mistakes[PEER], "#D55E00" if agent == DEFAULT else "#0072B2"
         marks = axes.plot(ratios, [row] * len(ratios), ".", color=colour, alpha=0.3)
         marks += axes.plot(geometric_mean(ratios), row, "D", color=colour)
-    axes.legend(marks, ["one table", "geometric mean"], frameon=False, loc="upper right")
+    axes.legend(marks, ["one table", "geometric mean"], framealpha=1, loc="upper right")
     axes.set_yticks(range(len(mistakes)), list(mistakes))
     axes.xaxis.set_major_formatter("{x:g}")
     axes.invert_yaxis()

@@ -14,7 +14,7 @@ from torchcb.data.schema import as_numbers
 from torchcb.logs.pending import EXTRA, to_columns
 
 #: Every line has this key, whose value is the format's version.
-MARK, FORMAT = "torchcb_log", 2
+MARK, FORMAT = "torchcb_log", 1
 #: And this one, whose value is the digest of the agent's schema, or "" if it has none.
 DIGEST = "torchcb_schema"
 

@@ -21,7 +21,7 @@ def neglect(
 
 
 class Tally(Float64):
-    """Counts for the 4,096 actions offered most, or just now. An action with features is known by them."""
+    """Counts for 4,096 actions, offered often or just now. One with features is known by them."""
 
     keys: Tensor  # (n,), sorted
     records: Tensor  # (n, 3): times offered, times played, recent mean surprise
