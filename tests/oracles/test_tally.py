@@ -56,8 +56,8 @@ def test_actions_that_never_return_do_not_crowd_out_one_that_does(stream):
 def test_a_newcomer_is_counted_though_the_tally_is_full():
     tally, first = Tally(None), torch.zeros(5, dtype=torch.int64)
     old = torch.arange(5000.0).view(1, -1, 1).expand(5, -1, -1)
-    tally.add(Context(None, old), first, torch.zeros(5))
+    tally.add(Context(None, old), first, first.double())
     new = Context(None, torch.full((1, 1, 1), -1.0))
     for _ in range(3):
-        tally.add(new, first[:1], torch.zeros(1))
+        tally.add(new, first[:1], first[:1].double())
     assert tally(new)[0].item() == 3
