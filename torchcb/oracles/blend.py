@@ -52,7 +52,7 @@ class Blend(Mixture):
         capacity: int = 400,
         hidden: tuple[int, ...] = (128, 128),
         lr: float = 0.007,
-        replays: int = 32,
+        replays: int = 24,
         seed: int = 0,
         half_life: float | None = None,
     ) -> None:
