@@ -16,6 +16,7 @@ PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
         "README.md",
         "agents.md",
         "dashboard.md",
+        "default-oracle.md",
         "extending.md",
         "g.md",
         "reduction.md",
