@@ -21,7 +21,7 @@ ALLOWED = ("gcs_server", "raylet", "log_monitor", "reaper")
 
 
 @pytest.fixture
-def cluster(request, monkeypatch):
+def cluster(monkeypatch):
     """Two nodes of one core each, which contact no address but 127.0.0.1.
 
     If Ray loses a name that is read or patched here, this fails before a node starts.
@@ -58,7 +58,7 @@ def cluster(request, monkeypatch):
         nodes = Cluster(shutdown_at_exit=False, enable_token_auth=False)
         try:
             nodes.add_node(**node, include_dashboard=False, no_monitor=True, _system_config=ALERT)
-            nodes.add_node(**node, num_gpus=getattr(request, "param", 0))
+            nodes.add_node(**node, num_gpus=0)
             yield nodes
         finally:
             ray.shutdown()
@@ -107,13 +107,10 @@ def test_a_cluster_gives_the_local_results_though_its_driver_and_a_node_are_kill
         play({"good": torchcb.LinUCB}, out=gate.out, rounds=60, ray=cluster.address)
 
 
-@pytest.mark.cuda
-@pytest.mark.parametrize("cluster", [1], indirect=True)
-def test_runs_go_to_the_node_with_a_gpu(cluster, tmp_path):
-    play = partial(torchcb.sweep, {"a": torchcb.LinUCB}, {"p": torchcb.envs.Linear}, 3, rounds=60)
-    remote = play(tmp_path / "remote", ray=cluster.address)
-    assert remote.settings["p", "a"]["device"] == "cuda"
-    np.testing.assert_array_equal(remote.final(), play(tmp_path / "local").final())
+def test_a_cluster_refuses_cuda(monkeypatch):
+    monkeypatch.setitem(sys.modules, "ray", None)
+    with pytest.raises(ValueError, match="a cluster plays on CPUs"):
+        torchcb.sweep({"a": torchcb.LinUCB}, {"p": torchcb.envs.Linear}, device="cuda", ray="auto")
 
 
 @pytest.mark.parametrize(

@@ -17,15 +17,17 @@ def connected(address: str, workers: int | None, device: str) -> Iterator["Clust
     """The cluster at `address`. A connection that the caller has made is used, and left open."""
     if not isinstance(address, str) or address == "local":
         raise ValueError(f"ray: expected a running cluster's address, or auto, got {address!r}")
+    if device == "cuda":
+        raise ValueError("device: expected auto or cpu, since a cluster plays on CPUs, got cuda")
     try:
         import ray
     except ImportError:
         raise ValueError("ray: Ray is not installed; pip install 'torchcb[ray]'") from None
     if ray.is_initialized():
-        yield Cluster(ray, workers, device)
+        yield Cluster(ray, workers)
     else:
         with ray.init(address, logging_level=logging.WARNING):
-            yield Cluster(ray, workers, device)
+            yield Cluster(ray, workers)
 
 
 class Cluster:
@@ -34,24 +36,19 @@ class Cluster:
     Args:
         ray: The module, connected.
         workers: The most runs to play at once. By default, as many as the cluster can.
-        device: "auto", "cpu" or "cuda".
     """
 
-    def __init__(self, ray: Any, workers: int | None, device: str) -> None:
-        gpus = ray.cluster_resources().get("GPU", 0)
-        if device == "cuda" and not gpus:
-            raise ValueError("device: expected auto or cpu on a cluster with no GPU, got cuda")
+    device = "cpu"
+
+    def __init__(self, ray: Any, workers: int | None) -> None:
         self.ray, self.workers = ray, workers
-        self.device = "cuda" if gpus and device != "cpu" else "cpu"
 
     def play(
         self, runs: Sequence[Run], parts: Mapping[str, Part]
     ) -> Generator[tuple[Run, Ending], None, None]:
         """Each run with its ending, as soon as it has one."""
         ray, waiting, playing = self.ray, deque(runs), dict[Any, Run]()
-        # Without max_calls=0, Ray starts a new process for each task that uses a GPU.
-        remote = ray.remote(num_cpus=1, num_gpus=0.5 * (self.device == "cuda"), max_calls=0)
-        task = partial(remote(_attempt).remote, torchcb.__version__)
+        task = partial(ray.remote(num_cpus=1)(_attempt).remote, torchcb.__version__)
         needed = {digest for run in runs for digest in (run.problem, run.agent)}
         stored = {digest: ray.put(parts[digest]) for digest in needed}
         try:

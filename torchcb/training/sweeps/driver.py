@@ -80,7 +80,7 @@ def sweep(
         batch_size: One number, or one for each agent's label. By default, 2% of the rounds so far.
         delay: The rounds that a reward takes to arrive: one number, or one for each problem.
         workers: How many runs to play at once, each on one thread. By default, one for each core.
-        device: "cpu" or "cuda". By default, CUDA where there is one.
+        device: "cpu" or "cuda". By default, CUDA where there is one, but never on a cluster.
         ray: The address of a Ray cluster to play on, or "auto" for the one that this machine is in.
         progress: Show a progress bar.
 
