@@ -109,6 +109,18 @@ def test_frozen_layers_are_left_alone_and_the_rest_train(play, unchanged):
     assert not torch.equal(module[-1].weight, head)
 
 
+def test_a_modules_own_train_method_is_obeyed(play, unchanged):
+    class FixedStatistics(nn.Sequential):
+        def train(self, mode=True):
+            super().train(mode)[1].eval()
+            return self
+
+    env = Linear(4, 3)
+    module = FixedStatistics(nn.Linear(4, 8), nn.BatchNorm1d(8, affine=False), nn.Linear(8, 3))
+    with unchanged(module[1]):
+        play(SquareCB(Neural(module)), env, 5)
+
+
 def test_the_work_follows_the_rows_not_the_calls(play):
     env, steps = Linear(4, 3), []
     for batch_size in (1, 7, 120):

@@ -68,8 +68,7 @@ def cast(context: Context, dtype: torch.dtype) -> Context:
 def in_mode(module: nn.Module, training: bool) -> Iterator[None]:
     """Set the mode for a while. A frozen layer stays in eval mode, and so keeps its statistics."""
     before = [(layer, layer.training) for layer in module.modules()]
-    if any(mode != training for _, mode in before):
-        module.train(training)
+    module.train(training)
     for layer, _ in before if training else ():
         if {parameter.requires_grad for parameter in layer.parameters()} == {False}:
             layer.eval()
@@ -81,4 +80,4 @@ def in_mode(module: nn.Module, training: bool) -> Iterator[None]:
     finally:
         torch.set_autocast_cache_enabled(caching)
         for layer, mode in before:
-            vars(layer)["training"] = mode  # nn.Module's own setter is several times slower
+            layer.training = mode
