@@ -9,7 +9,7 @@ from torch import Tensor
 from torchcb.agents.exploration import with_floor
 from torchcb.core import Context, Decision, Spec, Stateful, generator, pick, sample, seeded
 from torchcb.core.checks import check_number, check_range, check_rows, check_seed, check_shape
-from torchcb.core.inputs import build_context, check_context, check_reward
+from torchcb.core.inputs import build_context, check_context, check_reward, check_spec
 
 
 class Agent(Stateful):
@@ -42,8 +42,7 @@ class Agent(Stateful):
 
     def __init__(self, spec: Spec | None = None, seed: int = 0, floor: float = 0.0) -> None:
         super().__init__()
-        if spec is not None and not isinstance(spec, Spec):
-            raise ValueError(f"spec: expected a torchcb.Spec, got {spec!r:.60}")
+        check_spec(spec, required=False)
         self.spec = spec
         self.schema: Any = None
         self.floor = check_number("floor", floor, high=1)
@@ -143,6 +142,18 @@ class Agent(Stateful):
             if part is not None:
                 return part.shape[1]
         return (self.spec and self.spec.actions) or "K"
+
+    def allowed(self, context: Context) -> Tensor:
+        """The (B, K) mask; all True where the context has none."""
+        if context.mask is not None:
+            return context.mask
+        shape = len(context), int(self.count_actions(context))
+        return torch.ones(shape, dtype=torch.bool, device=context.device)
+
+    def check_horizon(self, context: Context) -> None:
+        """Refuse rounds beyond the horizon, if it needs one."""
+        if self.needs_horizon and self.spec and (horizon := self.spec.horizon):
+            check_range("round", context.round, 0, horizon - 1, f"below {horizon} (horizon)")
 
     def _context(self, x: Any, action_features: Any, mask: Any, choices: Any) -> Context:
         if isinstance(x, Context):

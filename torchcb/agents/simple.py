@@ -30,10 +30,7 @@ class Uniform(Agent):
         super().__init__(spec, seed, floor)
 
     def policy(self, context: Context) -> Tensor:
-        if context.mask is not None:
-            return uniform(context.mask)
-        shape = len(context), int(self.count_actions(context))
-        return uniform(torch.ones(shape, dtype=torch.bool, device=context.device))
+        return uniform(self.allowed(context))
 
     def update(self, decision: Decision, reward: Tensor) -> bool:
         return False

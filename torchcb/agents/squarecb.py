@@ -86,9 +86,7 @@ class SquareCB(RegressionAgent):
             self._theorem_terms()
 
     def decide(self, context: Context) -> Decision:
-        if self.gamma == "theorem":
-            last = self._theorem_terms()[0] - 1
-            check_range("round", context.round, 0, last, f"at most {last} (horizon)")
+        self.check_horizon(context)
         return super().decide(context)
 
     def update(self, decision: Decision, reward: Tensor) -> None:

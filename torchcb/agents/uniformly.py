@@ -14,7 +14,7 @@ from torchcb.agents.exploration import count_allowed, greedy, with_epsilon
 from torchcb.agents.policies import PolicyClass
 from torchcb.agents.regression import RegressionAgent
 from torchcb.core import Context, Decision, Spec
-from torchcb.core.checks import check_choice, check_count, check_number, check_range
+from torchcb.core.checks import check_choice, check_count, check_number
 from torchcb.oracles import Oracle
 from torchcb.oracles.base import require_scorable
 
@@ -94,8 +94,7 @@ class ExploresFirst(Agent):
             )
 
     def mixed(self, best: Tensor, context: Context) -> Tensor:
-        if self.needs_horizon and self.spec and (horizon := self.spec.horizon):
-            check_range("round", context.round, 0, horizon - 1, f"below {horizon} (horizon)")
+        self.check_horizon(context)
         return with_epsilon(best, (context.round < self.end).double()[:, None], context.mask)
 
     def update(self, decision: Decision, reward: Tensor) -> bool:

@@ -42,6 +42,11 @@ def build_context(
     return Context(**parts, round=torch.arange(first_round, first_round + size, device=device))
 
 
+def check_spec(spec: Any, required: bool = True) -> None:
+    if not isinstance(spec, Spec) and (required or spec is not None):
+        raise ValueError(f"spec: expected a torchcb.Spec, got {spec!r:.60}")
+
+
 def check_context(context: Context, spec: Spec | None) -> None:
     """Check that the parts of a context fit each other and, if there is one, the spec."""
     size = len(context)

@@ -113,6 +113,12 @@ class Context:
     def __getitem__(self, rows: Rows) -> "Context":
         return Context(**{name: take(part, rows) for name, part in vars(self).items()})
 
+    def split(self, rows: int) -> list["Context"]:
+        """Consecutive parts of `rows` rounds each, but at least one."""
+        if len(self) <= (rows := max(1, rows)):
+            return [self]
+        return [self[start : start + rows] for start in range(0, len(self), rows)]
+
     def to(self, device: torch.device | str) -> "Context":
         return Context(**{name: move(part, device) for name, part in vars(self).items()})
 

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from torchcb.core import Context, Spec, Stateful, pick
 from torchcb.core.checks import check_finite
-from torchcb.core.inputs import check_action, check_context, check_reward
+from torchcb.core.inputs import check_action, check_context, check_reward, check_spec
 
 
 class Oracle(Stateful):
@@ -28,8 +28,7 @@ class Oracle(Stateful):
 
     def __init__(self, spec: Spec | None = None) -> None:
         super().__init__()
-        if spec is not None and not isinstance(spec, Spec):
-            raise ValueError(f"spec: expected a torchcb.Spec, got {spec!r:.60}")
+        check_spec(spec, required=False)
         self.spec = spec
 
     def forward(self, context: Context) -> Tensor:
@@ -75,8 +74,7 @@ class Oracle(Stateful):
 
 def require_scorable(name: str, spec: Spec) -> None:
     """Refuse a problem on which a built-in oracle cannot give K scores."""
-    if not isinstance(spec, Spec):
-        raise ValueError(f"spec: expected a torchcb.Spec, got {spec!r:.60}")
+    check_spec(spec)
     if spec.coordinates:
         raise ValueError(f"spec: {name} cannot score a product context")
     if spec.actions is None and not spec.action_features:

@@ -47,9 +47,7 @@ def in_tiles(context: Context) -> list[Context]:
         return [context]
     _, actions, columns = context.action_features.shape
     columns += 0 if context.x is None else context.x[0].numel()
-    if (size := max(1, PAIRED // (actions * columns))) >= len(context):
-        return [context]
-    return [context[start : start + size] for start in range(0, len(context), size)]
+    return context.split(PAIRED // (actions * columns))
 
 
 def dtype_of(module: nn.Module) -> torch.dtype:

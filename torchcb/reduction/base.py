@@ -10,7 +10,8 @@ from torch import Tensor
 
 from torchcb.agents import Agent
 from torchcb.core import Context, Decision, Spec
-from torchcb.core.checks import check_choice, check_rows
+from torchcb.core.checks import check_choice
+from torchcb.core.inputs import check_spec
 from torchcb.core.randomness import derive_seed
 from torchcb.reduction.arm_sets import ArmSet
 from torchcb.reduction.cobe import COBE
@@ -63,8 +64,7 @@ class BaseReduction(Agent):
     plans: int
 
     def __init__(self, spec: Spec, learner: Learner, floor: float, seed: int) -> None:
-        if spec is None:
-            raise ValueError("spec: expected a torchcb.Spec, got None")
+        check_spec(spec)
         super().__init__(spec, seed, floor)
         self.learner, self.mixture = learner, Mixture()
         self.needs_fork = not type(learner).__module__.startswith("torchcb.")
@@ -142,8 +142,3 @@ class BaseReduction(Agent):
         extras = {"theta": mixture.theta[slot], "row": mixture.row[slot], "tag": mixture.tag[slot]}
         numbers = {"plan": self.plans, "epoch": self.epoch}
         return extras | {"slot": slot} | {k: torch.full_like(slot, v) for k, v in numbers.items()}
-
-    def check_horizon(self, context: Context) -> None:
-        if self.needs_horizon and (horizon := self.spec.horizon):
-            rounds = context.round
-            check_rows("round", rounds, rounds < horizon, f"below {horizon} (horizon)")

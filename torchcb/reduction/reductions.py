@@ -98,7 +98,7 @@ class SetReduction(BaseReduction):
         action = pick(actions, extras["slot"])
         if self.floor:
             # A round that the floor plays says nothing about g(theta), so it is in no epoch.
-            mask = self._mask(context)
+            mask = self.allowed(context)
             chance = self.floor * mask.sum(1, dtype=torch.float64)
             forced = sample(torch.stack([1 - chance, chance], 1), self.floor_stream).bool()
             action = sample(uniform(mask), self.floor_stream).where(forced, action)
@@ -131,7 +131,7 @@ class SetReduction(BaseReduction):
         for part in self._tiles(context):
             sets = action_vectors(part, self.spec)
             if self.theory or sets.dtype == torch.float64:
-                limit, norms = 1 if self.theory else LARGEST, sets.norm(dim=2) * self._mask(part)
+                limit, norms = 1 if self.theory else LARGEST, sets.norm(dim=2) * self.allowed(part)
                 check_rows("context", norms, norms <= 1.001 * limit, f"norms of at most {limit:g}")
             pieces.append(best_actions(self.mixture.theta, sets, part.mask))
         actions = torch.cat(pieces)
@@ -141,21 +141,12 @@ class SetReduction(BaseReduction):
 
     def _store(self, context: Context) -> None:
         for part in self._tiles(self.arm_set.select(context)):
-            mask = self._mask(part)
+            mask = self.allowed(part)
             weights = self.unforced(mask) if self.floor else None
             self.arm_set.add(action_vectors(part, self.spec), mask, weights)
 
     def _tiles(self, context: Context) -> list[Context]:
-        rows = max(1, TILE // (int(self.count_actions(context)) * self.features))
-        if len(context) <= rows:
-            return [context]
-        return [context[start : start + rows] for start in range(0, len(context), rows)]
-
-    def _mask(self, context: Context) -> Tensor:
-        if context.mask is not None:
-            return context.mask
-        shape = len(context), int(self.count_actions(context))
-        return torch.ones(shape, dtype=torch.bool, device=context.device)
+        return context.split(TILE // (int(self.count_actions(context)) * self.features))
 
 
 class Reduction(SetReduction):
