@@ -109,9 +109,9 @@ def test_rewards_too_close_to_divide_by_are_survived(stream):
     assert agent.probs(x).isfinite().all()
 
 
-@pytest.mark.parametrize("spec", [Spec(16, 5000), Spec(10**8, 2), Spec((3, 224, 224), 10)], ids=str)
+@pytest.mark.parametrize("spec", [Spec(16, 10**8), Spec(10**10, 2)], ids=str)
 def test_a_problem_that_would_outgrow_memory_is_refused(spec):
-    with pytest.raises(ValueError, match="over the limit of 4 GiB"):
+    with pytest.raises(ValueError, match="GiB, over the limit"):
         oracles.default(spec)
 
 

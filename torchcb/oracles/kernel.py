@@ -7,11 +7,12 @@ from torch import Tensor, nn
 
 from torchcb.core import Context, Spec, pick
 from torchcb.core.checks import check_count, check_number
+from torchcb.core.memory import check_memory
 from torchcb.oracles.base import Oracle, require_scorable
 from torchcb.oracles.calls import in_tiles
 from torchcb.oracles.features import Ranks, learn_metrics, stretch
 from torchcb.oracles.gaussian_process import GaussianProcess
-from torchcb.oracles.least_squares import MAX_BYTES, TILE
+from torchcb.oracles.least_squares import TILE
 from torchcb.oracles.replay import Replay
 from torchcb.oracles.scales import RewardScale, check_scalable
 
@@ -51,12 +52,8 @@ class Kernel(Oracle):
         models = 1 if spec.action_features else spec.actions or 1
         # A full process holds its factor, rows and points, and a refit adds the sample's slopes.
         size = 8 * models * (capacity * (capacity + 2 * columns) + SAMPLE * columns)
-        if size > MAX_BYTES:
-            raise ValueError(
-                f"spec: {models} kernel models of {columns} columns and capacity {capacity} need "
-                f"{size / 2**30:.1f} GiB, over the limit of {MAX_BYTES // 2**30} GiB; "
-                "lower the capacity, or use the oracle MLP or Ridge"
-            )
+        request = f"{models} kernel models of {columns} columns and capacity {capacity}"
+        check_memory("spec", request, size, "lower the capacity, or use the oracle MLP or Ridge")
         self.ranks, self.sample = Ranks(columns), Replay(SAMPLE, "rows")
         self.rewards = RewardScale(spec.reward_range)
         self.register_number("due", 0.0)
