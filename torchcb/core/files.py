@@ -1,4 +1,4 @@
-"""Files that are replaced whole or not at all, and short digests of data."""
+"""Files that are replaced whole or not at all, locked folders, and short digests of data."""
 
 import os
 import zlib
@@ -25,6 +25,26 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
+
+
+@contextmanager
+def locking(folder: Path, busy: str) -> Iterator[None]:
+    """Keep others out of a folder. If it is taken already, raise ValueError with the text `busy`.
+
+    The lock ends with its process, however that ends, and any thread may release it. To hold it
+    beyond one block, enter it on an ExitStack.
+    """
+    from filelock import FileLock, Timeout
+
+    lock = FileLock(folder / ".lock", thread_local=False)
+    try:
+        lock.acquire(timeout=0)
+    except Timeout:
+        raise ValueError(busy) from None
+    try:
+        yield
+    finally:
+        lock.release()
 
 
 def digest(*arrays: Any) -> str:

@@ -10,9 +10,8 @@ from pathlib import Path
 from typing import Any
 
 import yaml
-from filelock import FileLock, Timeout
 
-from torchcb.core.files import replacing
+from torchcb.core.files import locking, replacing
 
 CHECKPOINT, CONFIG, CURVES, RESULT = "checkpoint.pt", "config.yaml", "curves.csv", "result.json"
 EVENTS = "events.out.tfevents.*"
@@ -34,10 +33,7 @@ def locked(path: Path) -> AbstractContextManager:
     if path.is_file():
         raise ValueError(f"out: expected a folder, got the file {path}")
     path.mkdir(parents=True, exist_ok=True)
-    try:
-        return FileLock(path / ".lock").acquire(timeout=0)
-    except Timeout:
-        raise ValueError(f"out: another process is running in {path}") from None
+    return locking(path, f"out: another process is running in {path}")
 
 
 class RunFolder:
