@@ -221,7 +221,7 @@ def test_learns(name, play, device):
         ("FALCON", "gamma_scale", [0]),
         ("FastCB", "gamma_scale", [0]),
         ("FastCB", "small", ["gain"]),
-        ("LinTS", "draws", [0, 10**10]),
+        ("LinTS", "draws", [0]),
         ("LinTS", "scale", [0]),
         ("PolicyEpsilonGreedy", "epsilon", [0]),
         ("PolicyEpsilonGreedy", "lr", [0]),
@@ -259,3 +259,12 @@ def test_runs_from_the_command(name, tmp_path):
 def test_plays_a_single_action(name, play):
     env = Linear(features=2, actions=1)
     assert (play(AGENTS[name](env.spec), env, 120, batch_size=30) == 0).all()
+
+
+@pytest.mark.parametrize(
+    ("name", "option"),
+    [("LinTS", "draws"), ("EXP4", "policies"), ("PolicyExploreFirst", "policies")],
+)
+def test_refuses_a_setting_that_cannot_fit_in_memory(name, option):
+    with pytest.raises(ValueError, match=f"^{option}: .* would need [0-9,.]+ GiB"):
+        AGENTS[name](Sphere().spec, **{option: 10**13})

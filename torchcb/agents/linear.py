@@ -11,8 +11,9 @@ from torchcb.agents.base import Agent
 from torchcb.agents.exploration import greedy
 from torchcb.core import Context, Decision, Spec, generator
 from torchcb.core.checks import check_choice, check_count, check_number
+from torchcb.core.memory import check_memory
 from torchcb.oracles import Ridge
-from torchcb.oracles.least_squares import MAX_BYTES, TILE
+from torchcb.oracles.least_squares import TILE
 
 
 def confidence_radius(
@@ -113,8 +114,8 @@ class LinTS(RidgeAgent):
         super().__init__(spec, penalty, floor, seed)
         self.scale = check_number("scale", scale, above=True)
         self.draws = check_count("draws", draws)
-        if self.draws > (most := MAX_BYTES // self.oracle.fit.solution.nbytes):
-            raise ValueError(f"draws: expected at most {most} for {spec}, got {draws}")
+        weights = self.oracle.fit.models * self.oracle.fit.features
+        check_memory("draws", f"{draws:,} draws of {weights:,} weights", 16 * draws * weights)
 
     def policy(self, context: Context) -> Tensor:
         fit, stream = self.oracle.fit, generator(self.seed, "draws", self.updates)

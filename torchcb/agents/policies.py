@@ -1,5 +1,6 @@
 """Finite classes of policies."""
 
+import math
 from collections.abc import Iterator
 
 import torch
@@ -9,8 +10,9 @@ from torch.nn.functional import pad
 from torchcb.agents.exploration import greedy
 from torchcb.core import Context, Float64, Spec, generator
 from torchcb.core.checks import check_count, check_range, check_seed, check_shape
+from torchcb.core.memory import check_memory
 from torchcb.oracles.base import require_scorable
-from torchcb.oracles.least_squares import MAX_BYTES, TILE
+from torchcb.oracles.least_squares import TILE
 
 
 class PolicyClass(Float64):
@@ -82,11 +84,8 @@ class LinearPolicies(PolicyClass):
         require_scorable("LinearPolicies", spec)
         super().__init__(count)
         self.spec, self.seed = spec, check_seed(seed)
-        shape = torch.Size([self.count, *linear_shape(spec)])
-        if 8 * shape.numel() > MAX_BYTES:
-            raise ValueError(
-                f"count: expected weights of at most {MAX_BYTES // 2**30} GiB, got {tuple(shape)}"
-            )
+        shape = self.count, *linear_shape(spec)
+        check_memory("policies", f"weights of shape {shape}", 8 * math.prod(shape), "use fewer")
         stream = generator(seed, "policies")
         weights = torch.randn(shape, generator=stream, dtype=torch.float64, device="cpu")
         self.register_buffer("weights", weights)
