@@ -13,9 +13,9 @@ from pathlib import Path
 
 import numpy as np
 import torch
+from benchmarks.wabbit import Wabbit, shared_line
 from matplotlib.figure import Figure
 from torch import Tensor
-from vowpalwabbit import Workspace
 
 import torchcb
 from torchcb import Context, Decision, Spec
@@ -26,33 +26,26 @@ PEER, DEFAULT = "Vowpal Wabbit", "SquareCB"
 
 
 class VowpalWabbit(torchcb.Agent):
-    """Its SquareCB at its defaults, with a linear model for each action, as --cbify sets it up."""
+    """The peer as an agent, so that a sweep can play it."""
 
     needs_fork = False
 
     def __init__(self, spec: Spec, seed: int = 0) -> None:
         super().__init__(spec, seed)
-        options = "--cb_explore_adf --squarecb -q xa --ignore_linear x --noconstant"
-        self.workspace = Workspace(options, quiet=True)
-        self.actions = [f"|a action{index}" for index in range(spec.actions or 0)]
+        self.wabbit = Wabbit(spec.actions or 0)
 
     def policy(self, context: Context) -> Tensor:
-        probs = [self.workspace.predict([line, *self.actions]) for line in shared_lines(context)]
-        return torch.tensor(probs)
+        examples = map(self.wabbit.unlabelled, shared_lines(context))
+        return torch.tensor([self.wabbit.workspace.predict(lines) for lines in examples])
 
     def update(self, decision: Decision, reward: Tensor) -> None:
-        played = (part.tolist() for part in (decision.action, 1 - reward, decision.propensity))
-        for line, action, cost, p in zip(shared_lines(decision.context), *played, strict=True):
-            lines = self.actions.copy()
-            lines[action] = f"0:{cost}:{p} {lines[action]}"
-            self.workspace.learn([line, *lines])
+        played = (part.tolist() for part in (decision.action, reward, decision.propensity))
+        for row in zip(shared_lines(decision.context), *played, strict=True):
+            self.wabbit.workspace.learn(self.wabbit.labelled(*row))
 
 
 def shared_lines(context: Context) -> list[str]:
-    return [
-        "shared |x " + " ".join(f"column{j}:{value:.6g}" for j, value in enumerate(row) if value)
-        for row in context.x.flatten(1).tolist()
-    ]
+    return [shared_line(row) for row in context.x.flatten(1).tolist()]
 
 
 #: An agent that takes an oracle has the default one, unless another is named. SpannerIGW and the

@@ -1,0 +1,1 @@
+"""The sections of experiments/benchmark.py. Each prints Markdown tables."""
