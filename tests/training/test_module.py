@@ -81,3 +81,19 @@ def test_a_precision_that_would_round_the_rewards_is_refused(tmp_path):
 def test_a_boundary_in_the_past_is_refused():
     with pytest.raises(ValueError, match="a round after 10, got 10"):
         len(RoundStream(Linear(2, 2), 20, boundary=lambda t: 10))
+
+
+@pytest.mark.parametrize("batch_size", [None, 1, 7])
+@pytest.mark.parametrize("rounds", [1, 99, 1234])
+def test_the_length_is_the_number_of_batches_wherever_it_is_asked(rounds, batch_size):
+    stream = RoundStream(Linear(2, 2), rounds, batch_size, lambda t: t // 500 * 500 + 500)
+    stream.cap = 9
+    lengths = [len(stream), *(len(stream) for _ in stream)]
+    assert set(lengths) == {stream.batches}
+
+
+def test_the_length_of_a_long_run_is_not_found_by_walking_it():
+    asked = []
+    assert len(RoundStream(Linear(2, 2), 10**7, 1, asked.append)) == 10**7
+    assert len(RoundStream(Linear(2, 2), 10**9, None, asked.append)) > 10**9 / 2**14
+    assert len(asked) < 1000

@@ -10,7 +10,7 @@ from torch import Tensor
 from torchcb.agents.exploration import count_allowed, gaps
 from torchcb.training.dashboard import log_settings
 from torchcb.training.module import BanditModule, Step
-from torchcb.training.monitor import Monitor, Values, harmless
+from torchcb.training.monitor import Monitor, RowMonitor, Rows, Values, harmless
 
 
 class Regret(Monitor):
@@ -28,7 +28,7 @@ class Regret(Monitor):
         }
 
 
-class OracleLoss(Monitor):
+class OracleLoss(RowMonitor):
     """Logs the oracle's square loss on rows that it has yet to learn from.
 
     The tags are oracle/loss_average and oracle/loss_recent. Where the true means are known, it
@@ -37,25 +37,33 @@ class OracleLoss(Monitor):
     """
 
     def measure(self, step: Step, module: BanditModule) -> Values:
-        if "loss" not in step.sums:
+        return {"loss": step.sums["loss"]} if "loss" in step.sums else {}
+
+    def rows(self, step: Step) -> Rows:
+        if "loss" not in step.sums or step.rounds.means is None:
             return {}
-        sums: Values = {"loss": step.sums["loss"]}
-        if step.rounds.means is None:
-            return sums
         probs, extras, mask = step.decision.probs, step.decision.extras, step.decision.context.mask
-        means = step.rounds.means.to(probs)
+        # A copy, since an environment may give a view of means that it later changes.
+        rows = {"probs": probs, "means": step.rounds.means.to(probs, copy=True)}
+        rows |= {key: extras[key] for key in ("predictions", "scores", "gamma") if key in extras}
+        return rows if mask is None else rows | {"mask": mask}
+
+    def add_up(self, rows: Rows, module: BanditModule) -> Values:
+        probs, means, mask = rows["probs"], rows["means"], rows.get("mask")
         if mask is not None:
             means = means.where(mask, 0)
-        sums["error"] = (probs * (extras["predictions"] - means).square()).sum()
-        if "gamma" in extras:
+        sums = {"error": (rows["predictions"] - means).square_().mul_(probs).sum()}
+        if "gamma" in rows:
             regrets = gaps(means, mask) if mask is None else gaps(means, mask).where(mask, 0)
-            error = (probs * (extras["scores"] - means).square()).sum(1)
-            gamma, others = extras["gamma"], count_allowed(probs, mask) - 1
+            error = (rows["scores"] - means).square_().mul_(probs).sum(1)
+            gamma, others = rows["gamma"], count_allowed(probs, mask) - 1
             others = others.squeeze(1) if isinstance(others, Tensor) else others
             # The lemma says nothing of uniform play, or of the share that a floor moves to it.
-            bound = 2 * others / gamma + gamma / 4 * error + module.agent.floor * regrets.sum(1)
+            bound = 2 * others / gamma + gamma / 4 * error
+            if module.agent.floor:
+                bound += module.agent.floor * regrets.sum(1)
             sums["bound"] = torch.where(gamma > 0, bound, regrets.amax(1)).sum()
-            sums["regret"] = (probs * regrets).sum()
+            sums["regret"] = regrets.mul_(probs).sum()
         return sums
 
     def report(self, recent: Values, total: Values, module: BanditModule) -> Values:
@@ -71,27 +79,28 @@ class OracleLoss(Monitor):
         return values
 
 
-class ActionDistribution(Monitor):
+class ActionDistribution(RowMonitor):
     """Logs recent means of the distribution that actions are drawn from.
 
     exploration/actions is its histogram, exploration/entropy its entropy in nats,
     exploration/mass the probability off its likeliest action, and exploration/gamma SquareCB's.
     """
 
-    def measure(self, step: Step, module: BanditModule) -> Values:
-        probs = step.decision.probs
+    def rows(self, step: Step) -> Rows:
+        probs, extras = step.decision.probs, step.decision.extras
         if probs.ndim != 2:
             return {}
+        return {"probs": probs} | ({"gamma": extras["gamma"]} if "gamma" in extras else {})
+
+    def add_up(self, rows: Rows, module: BanditModule) -> Values:
         # Event files hold float32, in which this is several times faster.
-        probs = probs.float()
+        probs = rows["probs"].float()
         sums: Values = {
             "actions": probs.sum(0),
-            "entropy": -probs.clamp_min(1e-30).log_().mul_(probs).sum().item(),
             "mass": len(probs) - probs.amax(1).sum(dtype=torch.float64).item(),
+            "entropy": -probs.clamp_min(1e-30).log_().mul_(probs).sum().item(),
         }
-        if "gamma" in step.decision.extras:
-            sums["gamma"] = step.decision.extras["gamma"].sum()
-        return sums
+        return sums | ({"gamma": rows["gamma"].sum()} if "gamma" in rows else {})
 
     def report(self, recent: Values, total: Values, module: BanditModule) -> Values:
         return {f"exploration/{name}": value for name, value in recent.items()}
@@ -101,6 +110,7 @@ class Speed(Monitor):
     """Logs speed/rounds_per_second."""
 
     def on_train_start(self, trainer: Trainer, module: Any) -> None:
+        super().on_train_start(trainer, module)
         self.mark = module.stream.position, time.perf_counter()
 
     def report(self, recent: Values, total: Values, module: BanditModule) -> Values:

@@ -1,6 +1,7 @@
 """Writing to TensorBoard."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -11,11 +12,13 @@ from torch import Tensor
 from torch.utils.tensorboard import SummaryWriter
 from torch.utils.tensorboard.summary import hparams
 
+from torchcb.training.events import EventWriter
+
 MAX_BUCKETS = 256
 
 
 class Dashboard(Logger):
-    """A TensorBoard logger that writes straight into a folder, and flushes every two seconds.
+    """A TensorBoard logger that writes straight into a folder, from its first use on.
 
     Args:
         folder: Where the event file goes.
@@ -24,16 +27,21 @@ class Dashboard(Logger):
 
     name = version = ""
 
-    def __init__(self, folder: Path, first_round: int) -> None:
+    def __init__(self, folder: Path, first_round: int = 0) -> None:
         super().__init__()
-        self.experiment: Any = SummaryWriter(
-            str(folder.absolute()), purge_step=first_round, max_queue=1000, flush_secs=2
-        )
+        self.folder, self.first_round = folder, first_round
+
+    @cached_property
+    def experiment(self) -> Any:
+        self.folder.mkdir(parents=True, exist_ok=True)
+        return EventWriter(self.folder, self.first_round)
 
     def log_metrics(self, metrics: Mapping[str, float], step: int | None = None) -> None:
         # One event for all the tags costs little more than one for each would.
-        values = [{"tag": tag, "simple_value": value} for tag, value in metrics.items()]
-        self.experiment.file_writer.add_summary(Summary(value=values), step)
+        summary = Summary()
+        for tag, value in metrics.items():
+            summary.value.add(tag=tag, simple_value=value)
+        self.experiment.file_writer.add_summary(summary, step)
 
     def log_hyperparams(self, params: Any, *args: Any, **kwargs: Any) -> None:
         log_settings([self], params, ())
@@ -75,8 +83,8 @@ def _log_histogram(writer: Any, tag: str, weights: np.ndarray, round: int) -> No
         min=-0.5,
         max=len(weights) - 0.5,
         num=weights.sum(),
-        sum=weights @ index,
-        sum_squares=weights @ index**2,
+        sum=(weights * index).sum(),
+        sum_squares=(weights * index**2).sum(),
         bucket_limits=(np.append(starts[1:], len(weights)) - 0.5).tolist(),
         bucket_counts=np.add.reduceat(weights, starts).tolist(),
         global_step=round,

@@ -2,7 +2,6 @@
 
 import json
 import os
-import time
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from itertools import count
@@ -12,9 +11,10 @@ from typing import Any
 import yaml
 
 from torchcb.core.files import locking, replacing
+from torchcb.training.events import PREFIX
 
 CHECKPOINT, CONFIG, CURVES, RESULT = "checkpoint.pt", "config.yaml", "curves.csv", "result.json"
-EVENTS = "events.out.tfevents.*"
+EVENTS = f"{PREFIX}.*"
 
 
 def new_folder(name: str) -> Path:
@@ -69,11 +69,6 @@ class RunFolder:
                 os.truncate(path, sizes[path.name])
         for path in (self.path / RESULT, *self.path.glob(f".{CHECKPOINT}.*.partial")):
             path.unlink(missing_ok=True)
-
-    def await_new_second(self) -> None:
-        """TensorBoard reads event files in order of name, which tells time only to the second."""
-        if any(self.path.glob(f"events.out.tfevents.{int(now := time.time())}.*")):
-            time.sleep(1 - now % 1)
 
     def write_config(self, config: Mapping[str, Any]) -> None:
         with replacing(self.path / CONFIG) as file:

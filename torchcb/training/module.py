@@ -88,6 +88,7 @@ class BanditModule(LightningModule, Stateful):
             rounds = horizon
         self.stream = RoundStream(env, rounds, batch_size, self._boundary)
         self.delay = Delay(delay)
+        self.stream.check_fits("delay", self.delay.rounds)
         self.automatic_optimization = False
         self._earlier_rounds, self.earlier_updates = agent.rounds, agent.updates
         if horizon and (total := self.stream.rounds) > horizon:

@@ -1,10 +1,9 @@
 """The base of the callbacks that log against the round number."""
 
 import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
+import torch
 from lightning import Callback, Trainer
 from torch import Tensor
 from torch.nn.functional import pad
@@ -15,6 +14,9 @@ from torchcb.training.module import BanditModule, Step
 
 #: A sum or a mean: one number, or one for each action.
 Values = dict[str, Any]
+Rows = dict[str, Tensor]
+#: A `RowMonitor` measures what is waiting once there is this much.
+WAITING_ROWS, WAITING_ENTRIES = 512, 2**15
 
 
 class Monitor(Callback):
@@ -30,6 +32,7 @@ class Monitor(Callback):
         self.logged = 0
         self.recent: Values = {}
         self.total: Values = {}
+        self._restored = False
 
     def measure(self, step: Step, module: BanditModule) -> Values:
         """Sums over the batch's rounds, each a single number or a vector."""
@@ -42,19 +45,23 @@ class Monitor(Callback):
         """
         raise NotImplementedError
 
+    def on_train_start(self, trainer: Trainer, module: Any) -> None:
+        # It may come from another run, or join one that is being resumed.
+        if (now := module.stream.position) == 0 or not self._restored:
+            self.load_state_dict({"logged": now, "recent": {}, "total": {}})
+        self._restored = False
+
     def on_train_batch_end(self, trainer: Trainer, module: Any, outputs: Any, *_: Any) -> None:
         now, end = module.stream.position, module.stream.rounds
         spacing = self.every or min(max(now // 8, end // 2000), end // 100)
+        due = now - self.logged >= spacing or now >= end
         with harmless(self):
-            for name, value in self.measure(outputs["step"], module).items():
-                _accumulate(self.recent, name, value)
-            if now - self.logged < spacing and now < end:
-                return
-            for name, value in self.recent.items():
-                _accumulate(self.total, name, value)
-            means = {name: value / (now - self.logged) for name, value in self.recent.items()}
-            self.logged, self.recent = now, {}
-            log(trainer.loggers, self.report(means, self.total, module), now)
+            self._take(outputs["step"], module, due)
+            if due:
+                _accumulate(self.total, self.recent)
+                means = {name: value / (now - self.logged) for name, value in self.recent.items()}
+                self.logged, self.recent = now, {}
+                log(trainer.loggers, self.report(means, self.total, module), now)
 
     def state_dict(self) -> dict[str, Any]:
         return {"logged": self.logged, "recent": dict(self.recent), "total": dict(self.total)}
@@ -62,23 +69,93 @@ class Monitor(Callback):
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self.logged = state_dict["logged"]
         self.recent, self.total = dict(state_dict["recent"]), dict(state_dict["total"])
+        self._restored = True
+
+    def _take(self, step: Step, module: BanditModule, due: bool) -> None:
+        _accumulate(self.recent, self.measure(step, module))
 
 
-@contextmanager
-def harmless(logger: object) -> Iterator[None]:
+class RowMonitor(Monitor):
+    """A monitor that measures many small batches at once: an operation costs more than its rows.
+
+    Subclasses write `rows` and `add_up`, whose sums join those of `measure`.
+    """
+
+    def __init__(self, every: int | None = None) -> None:
+        super().__init__(every)
+        self.waiting: list[Rows] = []
+        self.count = 0
+
+    def rows(self, step: Step) -> Rows:
+        """The (B, ...) tensors that it needs of a batch, a (B, K) one first; or none."""
+        raise NotImplementedError
+
+    def add_up(self, rows: Rows, module: BanditModule) -> Values:
+        """Sums over the rows of one batch or of several."""
+        raise NotImplementedError
+
+    def on_train_start(self, trainer: Trainer, module: Any) -> None:
+        super().on_train_start(trainer, module)
+        device = module.agent.device  # a checkpoint is read onto the CPU
+        self.waiting = [{name: c.to(device) for name, c in rows.items()} for rows in self.waiting]
+
+    def state_dict(self) -> dict[str, Any]:
+        return super().state_dict() | {"waiting": [_join(self.waiting)] if self.waiting else []}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        super().load_state_dict(state_dict)
+        self.waiting = list(state_dict.get("waiting", ()))
+        self.count = sum(_shape(rows)[0] for rows in self.waiting)
+
+    def _take(self, step: Step, module: BanditModule, due: bool) -> None:
+        super()._take(step, module, due)
+        if rows := self.rows(step):
+            count, width = _shape(rows)
+            last = self.waiting[-1] if self.waiting else rows
+            if last.keys() != rows.keys() or _shape(last)[1] != width:
+                self._settle(module)
+            self.waiting.append(rows)
+            self.count += count
+            due = due or self.count >= WAITING_ROWS or self.count * width >= WAITING_ENTRIES
+        if due and self.waiting:
+            self._settle(module)
+
+    def _settle(self, module: BanditModule) -> None:
+        waiting, self.waiting, self.count = self.waiting, [], 0
+        _accumulate(self.recent, self.add_up(_join(waiting), module))
+
+
+class harmless:
     """Turn a failure to log into a warning: it must not end the run."""
-    try:
-        yield
-    except Exception as error:
-        warnings.warn(f"{type(logger).__name__} could not log: {error}", stacklevel=1)
+
+    def __init__(self, logger: object) -> None:
+        self.logger = logger
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: Any, error: BaseException | None, trace: Any) -> bool:
+        if failed := isinstance(error, Exception):
+            warnings.warn(f"{type(self.logger).__name__} could not log: {error}", stacklevel=1)
+        return failed
 
 
-def _accumulate(sums: Values, name: str, value: Any) -> None:
-    before = sums.get(name, 0)
-    if isinstance(value, Tensor):
-        value = value.cpu() if value.ndim else value.item()
-    if isinstance(before, Tensor) and len(before) != len(value):  # K has changed
-        before, value = (
-            pad(v, (0, max(len(before), len(value)) - len(v))) for v in (before, value)
-        )
-    sums[name] = before + value
+def _shape(rows: Rows) -> torch.Size:
+    return next(iter(rows.values())).shape
+
+
+def _join(parts: list[Rows]) -> Rows:
+    if len(parts) == 1:
+        return parts[0]
+    return {name: torch.cat([part[name] for part in parts]) for name in parts[0]}
+
+
+def _accumulate(sums: Values, values: Values) -> None:
+    for name, value in values.items():
+        before = sums.get(name, 0)
+        if isinstance(value, Tensor):
+            value = value.cpu() if value.ndim else value.item()
+        if isinstance(before, Tensor) and before.shape != value.shape:  # K has changed
+            size = max(len(before), len(value))
+            before, value = (pad(v, (0, size - len(v))) for v in (before, value))
+        sums[name] = before + value

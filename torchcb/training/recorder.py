@@ -14,7 +14,6 @@ from torchcb import saving
 from torchcb.training.dashboard import Dashboard
 from torchcb.training.folder import RunFolder
 from torchcb.training.module import BanditModule
-from torchcb.training.monitor import harmless
 
 
 class Recorder(Callback):
@@ -38,6 +37,7 @@ class Recorder(Callback):
     ) -> None:
         self.module, self.folder, self.callbacks, self.every = module, folder, callbacks, every
         self.settings = module.settings() | {"device": device}
+        self.dashboard = Dashboard(folder.path)
         self.started = self.saved = time.perf_counter()
 
     def summary(self) -> dict[str, Any]:
@@ -83,11 +83,10 @@ class Recorder(Callback):
         self.folder.rewind(run["logs"])
 
     @contextmanager
-    def recording(self, progress: bool) -> Iterator[Dashboard]:
+    def recording(self, progress: bool) -> Iterator[None]:
         """Open the logs, and write a checkpoint if the block ends without an error."""
         start, total = self.module.stream.position, self.module.stream.rounds
-        self.folder.await_new_second()
-        self.dashboard = Dashboard(self.folder.path, first_round=start and start + 1)
+        self.dashboard.first_round = start and start + 1
         with (
             closing(self.dashboard.experiment),
             self.folder.curves.open("a", newline="") as self.curves,
@@ -96,21 +95,20 @@ class Recorder(Callback):
             self.rows = csv.writer(self.curves, lineterminator="\n")
             if not self.curves.tell():
                 self.rows.writerow(self.summary())
-            yield self.dashboard
+            yield
             self._flush_and_save()
 
     def on_train_batch_end(self, *_: Any) -> None:
         summary = self.summary()
         self.rows.writerow(summary.values())
-        self.bar.set_postfix_str(f"regret {summary['regret']:,.1f}", refresh=False)
-        self.bar.update(summary["rounds"] - self.bar.n)
+        if not self.bar.disable:
+            self.bar.set_postfix_str(f"regret {summary['regret']:,.1f}", refresh=False)
+            self.bar.update(summary["rounds"] - self.bar.n)
         if time.perf_counter() - self.saved >= self.every:
             self._flush_and_save()
 
     def _flush_and_save(self) -> None:
         self.curves.flush()
-        with harmless(self.dashboard):
-            self.dashboard.experiment.flush()
         self.save()
 
     def _refuse_changes(self, before: dict[str, Any], rounds: int) -> None:

@@ -1,19 +1,13 @@
 """One training run, from its first round to its result."""
 
-import logging
-import warnings
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from os import PathLike
 from pathlib import Path
 from typing import Any
 
 import torch
-from lightning import Callback, Trainer
-from lightning.pytorch.loggers import Logger
-from lightning.pytorch.plugins.environments import LightningEnvironment
-from lightning.pytorch.utilities.exceptions import SIGTERMException
+from lightning import Callback
 
 from torchcb.agents import Agent
 from torchcb.core.checks import check_number
@@ -25,6 +19,7 @@ from torchcb.training.callbacks import (
     Regret,
     Speed,
 )
+from torchcb.training.fitting import fit, make_trainer
 from torchcb.training.folder import RunFolder, new_folder
 from torchcb.training.module import BanditModule
 from torchcb.training.policy_regret import PolicyRegret
@@ -117,15 +112,16 @@ def train(
     callbacks = [*(c for c in default_callbacks() if type(c) not in given), *callbacks]
     *_, policies = (c for c in callbacks if isinstance(c, PolicyRegret))
     recorder, stop = Recorder(module, folder, callbacks, target.type, every), StopOnSignal()
+    trainer = make_trainer(target, folder.path, recorder.dashboard, [*callbacks, recorder, stop])
     with folder.claimed(resume), stop.deferring():
         if folder.checkpoint.exists():
             recorder.restore()
         folder.write_config(config or {"rounds": module.stream.rounds, **recorder.settings})
         recorder.save()
         if module.stream.position < module.stream.rounds:
-            with recorder.recording(progress) as dashboard:
+            with recorder.recording(progress):
                 try:
-                    _fit(module, target, dashboard, [*callbacks, recorder, stop])
+                    fit(trainer, module)
                 finally:
                     agent.to(home)
         summary = recorder.summary()
@@ -144,38 +140,3 @@ def pick_device(name: str | torch.device) -> torch.device:
             f"device: expected auto, or one here with float64 ({', '.join(present)}), got {name}"
         )
     return torch.device(wanted)
-
-
-def _fit(
-    module: BanditModule, device: torch.device, logger: Logger, callbacks: list[Callback]
-) -> None:
-    # Lightning answers SIGTERM between batches, as StopOnSignal does, but by raising.
-    with _quiet_lightning(), suppress(SIGTERMException):
-        Trainer(
-            accelerator=device.type,
-            devices=[device.index] if device.type == "cuda" else 1,
-            plugins=[LightningEnvironment()],  # one process, also inside a SLURM or MPI job
-            logger=logger,
-            callbacks=callbacks,
-            max_epochs=-1,  # the stream's length is a guess if the agent moves its boundaries
-            log_every_n_steps=1,
-            enable_checkpointing=False,
-            enable_model_summary=False,
-            enable_progress_bar=False,
-        ).fit(module)
-
-
-@contextmanager
-def _quiet_lightning() -> Iterator[None]:
-    """Hide Lightning's tips and warnings, which concern a Trainer that the user did not set up."""
-    loggers = [logging.getLogger(name) for name in ("lightning.pytorch", "lightning.fabric")]
-    levels = [logger.level for logger in loggers]
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", module=r"lightning\.")
-        for logger in loggers:
-            logger.setLevel(logging.ERROR)
-        try:
-            yield
-        finally:
-            for logger, level in zip(loggers, levels, strict=True):
-                logger.setLevel(level)
