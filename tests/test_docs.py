@@ -46,6 +46,12 @@ def test_the_examples_run(page, sandbox):
     follow(page)
 
 
+def test_the_api_reference_is_current():
+    written = runpy.run_path(str(ROOT / "scripts" / "api_reference.py"))["reference"]()
+    page = (ROOT / "docs" / "api.md").read_text("utf-8")
+    assert page == written, "run python scripts/api_reference.py"
+
+
 @pytest.mark.parametrize(
     ("text", "message"),
     [
@@ -277,7 +283,7 @@ def trained():
     torchcb.train(agent, env, out="runs/a")
 
 
-#: The files that pages name and do not make. Each maker gives a table, or writes its own file.
+#: The files that pages name and do not make. Each maker gives a table, or writes what is needed.
 FILES = {
     **dict.fromkeys(["letter.csv", "letter.csv.gz"], labelled),
     **dict.fromkeys(["pendigits.csv", "satimage.csv", "segment.csv"], labelled),
@@ -288,6 +294,7 @@ FILES = {
     "clicks.csv": lambda: logged(action="item", reward="click", propensity="p"),
     "discounts.csv": lambda: logged([0, 10, 20]).assign(choice=10, when=range(ROUNDS)),
     "runs/a/checkpoint.pt": trained,
+    "scripts/api_reference.py": lambda: Path("docs").mkdir(),
 }
 
 
