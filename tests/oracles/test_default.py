@@ -1,10 +1,23 @@
 import pytest
 import torch
 from sklearn.datasets import load_digits
+from torch.overrides import TorchFunctionMode
 
 from torchcb import Context, LinUCB, Spec, SquareCB, oracles
 from torchcb.envs import Linear, Table, Trap
 from torchcb.testing import check_oracle
+
+
+class LargestTensor(TorchFunctionMode):
+    """Notes the size of the largest tensor that is computed. Views of weights do not count."""
+
+    size = 0
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        result = function(*args, **(kwargs or {}))
+        if isinstance(result, torch.Tensor) and result._base is None:
+            self.size = max(self.size, result.numel())
+        return result
 
 
 def default(spec, seed=0):
@@ -115,6 +128,23 @@ def test_a_problem_that_would_outgrow_memory_is_refused(spec):
         oracles.default(spec)
 
 
+@pytest.mark.parametrize(
+    ("spec", "members"),
+    [
+        (Spec(16, 5000), ["MLP", "ScaledRidge"]),
+        (Spec(255, 5000), ["MLP"]),
+        (Spec(2000, 300), ["MLP"]),
+        (Spec(2000, 3), ["Kernel", "MLP"]),
+    ],
+    ids=str,
+)
+def test_a_member_that_could_outgrow_memory_is_left_out(spec, members, stream):
+    agent, x = default(spec), torch.randn(12, spec.size, generator=stream)
+    agent.learn(agent.act(x), x[:, 0])
+    assert [type(oracle).__name__ for oracle in agent.oracle.oracles] == members
+    assert agent.probs(x).std(1).min() > 0
+
+
 def test_it_plays_wide_rows_with_a_half_life(play):
     env = Linear(300, 3)
     agent = SquareCB(oracles.default(env.spec, half_life=100))
@@ -122,13 +152,18 @@ def test_it_plays_wide_rows_with_a_half_life(play):
     assert agent.optimism == 0
 
 
-def test_x_is_copied_for_the_actions_in_tiles_that_change_nothing(monkeypatch, stream):
-    agent, sizes = default(Spec(8, 10, 2)), []
-    x, features = torch.randn(30, 8, generator=stream), torch.randn(10, 2, generator=stream)
-    agent.learn(decision := agent.act(x, features), x[:, 0])
-    whole, (kernel, network, _) = agent.oracle.estimate(decision.context), agent.oracle.oracles
-    monkeypatch.setattr(oracles.calls, "PAIRED", 400)
-    for layer in (kernel.ranks, network.module.standardize):
-        layer.register_forward_hook(lambda *call: sizes.append(call[-1].numel()))
-    torch.testing.assert_close(agent.oracle.estimate(decision.context), whole, atol=1e-6, rtol=0)
-    assert max(sizes) == 400
+@pytest.mark.parametrize("name", ["Kernel", "MLP", "NeuralLinear"])
+@pytest.mark.parametrize("spec", [Spec(8, 10, 2), Spec(8, 10)], ids=str)
+def test_tiles_bound_the_memory_and_change_nothing(name, spec, monkeypatch, stream):
+    x, features = torch.randn(300, 8, generator=stream), torch.randn(300, 10, 2, generator=stream)
+    context, oracle = (
+        Context(x, features if spec.action_features else None),
+        getattr(oracles, name)(spec),
+    )
+    oracle.update(context[:30], torch.arange(30) % 10, x[:30, 0])
+    whole = oracle(context)
+    monkeypatch.setattr(oracles.pairs, "TILE", 5000)
+    with LargestTensor() as largest:
+        tiled = oracle(context)
+    torch.testing.assert_close(tiled, whole, atol=1e-5, rtol=0)
+    assert largest.size <= 2 * 5000

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from torchcb.oracles.features import MAX_ROTATED, Ranks, learn_metrics, stretch
+from torchcb.oracles.features import MAX_ROTATED, Ranks, learn_metrics, outer_mean, stretch
 
 
 def ranks_of(sample, rows):
@@ -28,7 +28,7 @@ def test_ranks_ignore_units_and_constant_columns(stream):
 def test_each_metric_stretches_its_own_direction_most_then_the_others(columns, stream, device):
     points = torch.randn(200, columns, generator=stream).double().to(device)
     axes = torch.eye(columns).to(points)
-    metrics = learn_metrics(axes[:2, None].expand(-1, 200, -1), points)
+    metrics = learn_metrics(torch.stack([outer_mean(axes[:1]), outer_mean(axes[1:2])]), points)
     first, second = (stretch(axes, metric).norm(dim=1) for metric in metrics)
     assert first[0] > first[1] > 2 * first[2]
     assert second[1] > second[0] > 2 * second[2]
@@ -37,6 +37,6 @@ def test_each_metric_stretches_its_own_direction_most_then_the_others(columns, s
 
 
 def test_no_slopes_and_equal_points_give_a_finite_metric():
-    metrics = learn_metrics(torch.zeros(2, 5, 3).double(), torch.ones(5, 3).double())
+    metrics = learn_metrics(torch.zeros(2, 3, 3).double(), torch.ones(5, 3).double())
     assert metrics.isfinite().all()
     assert torch.linalg.det(metrics).ne(0).all()

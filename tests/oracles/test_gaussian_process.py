@@ -28,13 +28,13 @@ def test_the_posterior_is_the_textbooks(batch, stream, device):
     expected = torch.stack([gains @ (y - 2) + 2, 1 - (gains * cross).sum(1)])
     process = fitted(rows, batch)
     torch.testing.assert_close(process.posterior(queries, prior=2), expected)
-    torch.testing.assert_close(process.mean(queries, prior=2), expected[0])
+    torch.testing.assert_close(process.posterior(queries, 2, variance=False), expected[:1])
 
 
 def test_slopes_match_finite_differences(stream):
     process = fitted(torch.randn(30, 3, generator=stream).double(), 30)
     point, steps = torch.tensor([[0.3, -0.2]]).double(), 1e-5 * torch.eye(2).double()
-    expected = (process.mean(point + steps, 1) - process.mean(point - steps, 1)) / 2e-5
+    expected = (process.posterior(point + steps, 1) - process.posterior(point - steps, 1))[0] / 2e-5
     torch.testing.assert_close(process.slopes(point, 1)[0], expected, rtol=1e-5, atol=1e-7)
 
 
@@ -51,4 +51,4 @@ def test_memory_is_bounded_and_every_row_still_counts(batch, stream, device):
     process = fitted(torch.cat([x, x.sin() + 0.5 * noise], 1), batch, capacity=30)
     assert len(process.rows) <= 30
     assert process.counts.sum() == 2000
-    assert (process.mean(x, 0) - x[:, 0].sin()).square().mean() < 0.01
+    assert (process.posterior(x, 0)[0] - x[:, 0].sin()).square().mean() < 0.01

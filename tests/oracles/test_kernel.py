@@ -3,6 +3,7 @@ import torch
 
 from torchcb import Context, Spec
 from torchcb.oracles import Kernel
+from torchcb.oracles.features import stretch
 from torchcb.testing import check_oracle
 
 
@@ -47,6 +48,32 @@ def test_the_shortcuts_agree_with_forward(spec, stream):
     (oracle := Kernel(spec)).update(context, action, x[:, 0] * action)
     torch.testing.assert_close(oracle.estimate(context)[0], oracle(context))
     torch.testing.assert_close(oracle.played(context, action), oracle(context)[range(60), action])
+
+
+@pytest.mark.parametrize("columns", [3, 130])
+def test_many_actions_asked_together_answer_as_each_does_alone(columns, stream):
+    oracle, twin = (Kernel(Spec(columns, 12), capacity=150) for _ in range(2))
+    odds, queries = 0.5 ** torch.arange(11.0), Context(torch.randn(12, columns, generator=stream))
+    for size in (1, 2, 30, 3, 1, 60, 9, 200, 20, 1, 30):
+        context = Context(torch.randn(size, columns, generator=stream))
+        action = odds.multinomial(size, replacement=True, generator=stream)
+        before = oracle.played(context, action)
+        torch.testing.assert_close(oracle.absorb(context, action, context.x[:, 0].double()), before)
+        with torch.inference_mode():
+            means, widths = oracle.estimate(queries)
+        ranks = oracle.ranks(queries.x.double())
+        alone = [m.posterior(stretch(ranks, m.metric), oracle.prior) for m in oracle.models]
+        expected, variances = torch.stack(alone, 2)
+        torch.testing.assert_close(means, expected)
+        torch.testing.assert_close(widths, variances.sqrt() * oracle.rewards.span)
+        twin.load_state_dict(oracle.state_dict())
+        assert torch.equal(twin.width(queries), widths)
+
+
+def test_a_cast_to_float32_changes_nothing(stream, unchanged):
+    x = torch.randn(40, 2, generator=stream)
+    with unchanged(oracle := trained(x, x[:, 0])):
+        oracle.float()
 
 
 @pytest.mark.parametrize(

@@ -8,6 +8,7 @@ from torchcb import Context, Spec, SquareCB
 from torchcb.core import seeded
 from torchcb.envs import Linear, Nonlinear, Table
 from torchcb.oracles import MLP, Neural, Ridge
+from torchcb.oracles.pairs import pair, parts
 from torchcb.oracles.replay import Replay
 from torchcb.testing import check_oracle
 
@@ -130,10 +131,37 @@ def test_the_work_follows_the_rows_not_the_calls(play):
     assert steps == [30, 30, 30]
 
 
-def test_a_diverging_module_is_named(play):
-    env = Linear(4, 3)
-    with pytest.raises(ValueError, match="Neural's predictions: expected finite"):
-        play(SquareCB(Neural(nn.Linear(4, 3), optimizer="sgd", lr=1e6)), env, 100)
+def test_a_module_that_turns_strided_later_trains_like_a_dense_one(stream):
+    dense = nn.Sequential(nn.Conv2d(2, 3, 2), nn.Flatten(), nn.Linear(12, 2))
+    x, strided = torch.randn(8, 2, 3, 3, generator=stream), copy.deepcopy(dense)
+    for module, layout in ((dense, torch.contiguous_format), (strided, torch.channels_last)):
+        oracle = Neural(module)
+        for _ in range(2):
+            oracle.update(Context(x), torch.arange(8) % 2, x[:, 0, 0, 0])
+            module.to(memory_format=layout)
+    torch.testing.assert_close(strided[0].weight, dense[0].weight)
+
+
+def test_sparse_adam_gets_sparse_gradients():
+    oracle = Neural(nn.EmbeddingBag(2, 2, sparse=True), optimizer=torch.optim.SparseAdam, lr=0.1)
+    context = Context(torch.arange(40).view(40, 1) % 2)
+    oracle.update(context, torch.zeros(40).long(), context.x[:, 0])
+    assert oracle(context)[:2, 0].tolist() == pytest.approx([0, 1], abs=0.25)
+
+
+@pytest.mark.parametrize("spec", [Spec(3, 200), Spec(3, 4, 2), Spec(0, 4, 2)], ids=str)
+@pytest.mark.parametrize("hidden", [(), (16, 8)])
+def test_the_mlps_shortcuts_agree_with_its_layers(spec, hidden, stream):
+    x, features = torch.randn(20, 3, generator=stream), torch.randn(20, 4, 2, generator=stream)
+    context = Context(x if spec.size else None, features if spec.action_features else None)
+    oracle, action = MLP(spec, hidden, lr=0.01, frequencies=2), torch.arange(20) % 4
+    oracle.update(context, action, x[:, 0])
+    inputs = oracle.module.standardize(pair(*parts(context))).float()
+    expected = oracle.module.layers(inputs).flatten(1).double().sigmoid()
+    expected = expected * oracle.rewards.span + oracle.rewards.low
+    torch.testing.assert_close(oracle(context), expected, atol=1e-5, rtol=0)
+    played = oracle.played(context, action)
+    torch.testing.assert_close(played, expected[range(20), action], atol=1e-5, rtol=0)
 
 
 def test_the_replay_keeps_the_latest_rows():
@@ -149,11 +177,15 @@ def test_the_mlp_ignores_the_units_of_columns(play):
     rounds = env.draw(0, 400)
     raw = rounds.context.x.double() * torch.tensor([1e6, 1e-6, 1]) + torch.tensor([0, 0, 1.7e9])
     tables = [Table(x, rewards=rounds.means, standardize=False) for x in (rounds.context.x, raw)]
-    plain, scaled = (play(SquareCB(MLP(table.spec)), table, 400).sum() for table in tables)
+    plain, scaled = (
+        play(SquareCB(MLP(table.spec)), table, 400, batch_size=10).sum() for table in tables
+    )
     assert scaled.item() == pytest.approx(plain.item(), rel=0.1)
 
 
 def test_the_mlp_beats_ridge_where_means_are_not_linear(play):
     env = Nonlinear(3, 3, noise=0.1)
-    mlp, ridge = (play(SquareCB(oracle(env.spec)), env, 1500)[-500:] for oracle in (MLP, Ridge))
+    mlp, ridge = (
+        play(SquareCB(oracle(env.spec)), env, 1500, batch_size=25)[-500:] for oracle in (MLP, Ridge)
+    )
     assert mlp.sum() < 0.5 * ridge.sum()

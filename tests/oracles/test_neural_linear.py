@@ -65,3 +65,14 @@ def test_a_module_with_too_few_outputs_is_refused(unchanged):
         oracle = NeuralLinear(Spec(2, 3), nn.Linear(2, 2))
     with unchanged(oracle), pytest.raises(ValueError, match="the module's output"):
         oracle.update(Context(torch.eye(2)), torch.arange(2), torch.arange(2))
+
+
+def test_a_module_whose_last_defined_layer_does_not_run_last_is_refused():
+    class HeadFirst(nn.Sequential):
+        def forward(self, x):
+            return self[0](self[1](x))
+
+    with torchcb.core.seeded(0):
+        oracle = NeuralLinear(Spec(2, 3), HeadFirst(nn.Linear(5, 3), nn.Linear(2, 5)))
+    with pytest.raises(ValueError, match="defines last to run last"):
+        oracle(Context(torch.eye(2)))

@@ -61,3 +61,11 @@ def test_a_newcomer_is_counted_though_the_tally_is_full():
     for _ in range(3):
         tally.add(new, first[:1], first[:1].double())
     assert tally(new)[0].item() == 3
+
+
+def test_every_action_of_a_large_catalogue_is_counted():
+    tally, action = Tally(2 * CAPACITY), torch.tensor([0, 2 * CAPACITY - 1])
+    tally.add(context := Context(torch.zeros(2, 1)), action, zeros(2))
+    offered, played, _ = tally(context)
+    assert offered.unique().tolist() == [2]
+    assert played[0].nonzero().flatten().tolist() == action.tolist()

@@ -3,10 +3,10 @@
 import torch
 from torch import Tensor
 
-from torchcb.core import Context, Spec, pick
-from torchcb.core.checks import check_count, check_seed
+from torchcb.core import Context, Spec
+from torchcb.core.checks import check_count, check_number, check_seed
 from torchcb.oracles.base import Oracle, require_scorable
-from torchcb.oracles.kernel import Kernel
+from torchcb.oracles.kernel import MAX_CAPACITY, Kernel, kernel_bytes
 from torchcb.oracles.mixture import Mixture
 from torchcb.oracles.mlp import MLP
 from torchcb.oracles.scaled_ridge import ScaledRidge
@@ -14,6 +14,8 @@ from torchcb.oracles.tally import Tally, neglect
 
 #: The linear model's cost is cubic in its weights, so it is left out above this many.
 MAX_LINEAR = 256
+#: A member that could outgrow this many bytes is left out, on every machine alike.
+MAX_BYTES = 2**32
 #: A column gets up to 4 cosines, and the network at most this many in all.
 MAX_COSINES = 128
 
@@ -59,7 +61,9 @@ class Blend(Mixture):
         require_scorable("Blend", spec)
         columns = spec.size + spec.action_features
         oracles: list[Oracle] = []
-        if columns and not half_life:
+        capacity = check_count("capacity", capacity)
+        check_number("capacity", capacity, high=MAX_CAPACITY)
+        if columns and not half_life and kernel_bytes(spec, capacity) <= MAX_BYTES:
             oracles.append(Kernel(spec, capacity=capacity))
         if columns:
             network = MLP(
@@ -75,10 +79,12 @@ class Blend(Mixture):
                 half_life=half_life,
             )
             oracles.append(network)
-        if (spec.size + 1) * (spec.action_features + 1) <= MAX_LINEAR:
+        weights = (spec.size + 1) * (spec.action_features + 1)
+        models = 1 if spec.action_features else spec.actions or 1
+        if not columns or (weights <= MAX_LINEAR and 16 * models * weights**2 <= MAX_BYTES):
             oracles.append(ScaledRidge(spec, half_life=half_life))
         super().__init__(spec, oracles, head_start=8.0, half_life=half_life)
-        self.capacity, self.hidden = check_count("capacity", capacity), tuple(hidden)
+        self.capacity, self.hidden = capacity, tuple(hidden)
         self.lr, self.replays, self.seed = lr, replays, check_seed(seed)
         self.tally = Tally(spec.actions)
         self.register_number("highest", 0)
@@ -107,13 +113,12 @@ class Blend(Mixture):
         doubt += (surprise - 2 * error / played.clamp_min(1).sqrt()).clamp_min(0)
         return means, doubt + neglect(offered, played, actions, 1.3 * noise, reach)
 
-    def update(self, context: Context, action: Tensor, reward: Tensor) -> None:
-        reward, before = self.check_feedback(context, action, reward), self.rewards.high
-        surprise = torch.zeros_like(reward)
-        if context.action_features is not None and len(context) and self.rewards.span:
-            alone = pick(context.action_features, action).unsqueeze(1)
-            surprise = reward - self(Context(context.x, alone, round=context.round))[:, 0]
-        super().update(context, action, reward)
+    def _absorb(self, context: Context, action: Tensor, reward: Tensor) -> Tensor:
+        before, weights = self.rewards.high, self.stacking.weights
+        shared = context.action_features is not None and self.rewards.span
+        means = super()._absorb(context, action, reward)
+        surprise = reward - means @ weights if shared else torch.zeros_like(reward)
         self.tally.add(context, action, surprise)
         earlier = self.highest if self.rewards.high == before else 0
         self.highest = earlier + int((reward == self.rewards.high).sum())
+        return means

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from torchcb.core import Float64
+from torchcb.oracles.pairs import z_scores
 from torchcb.oracles.scales import Standardize
 
 #: Above this many columns a metric only weighs them, since rotating costs d^2 a row.
@@ -33,41 +34,55 @@ class Ranks(Float64):
             self.standardize = Standardize(sample.shape[1])
         self.standardize.add(sample)
 
-    def forward(self, rows: Tensor) -> Tensor:
-        columns = rows.T.contiguous()
-        twice = torch.searchsorted(self.ordered, columns)
-        twice += torch.searchsorted(self.ordered, columns, right=True)
-        ranks = (twice.T.to(rows.dtype) / self.ordered.shape[1] - 1) * 3**0.5
-        return self.standardize(rows).mul_(TAILS).add_(ranks)
+    def forward(self, rows: Tensor, columns: slice = slice(None)) -> Tensor:
+        """(n, d) rows, or those of their `columns` alone."""
+        ordered, values = self.ordered[columns], rows.T.contiguous()
+        twice = torch.searchsorted(ordered, values)
+        twice += torch.searchsorted(ordered, values, right=True)
+        scores = z_scores(self.standardize, rows, columns).mul_(TAILS).sub_(3**0.5)
+        return scores.add_(twice.T, alpha=3**0.5 / ordered.shape[1])
 
 
-def learn_metrics(slopes: Tensor, points: Tensor) -> Tensor:
+def outer_mean(rows: Tensor) -> Tensor:
+    """The mean outer product of (n, d) rows: (d, d), or for many columns its (d,) diagonal."""
+    if rows.shape[1] > MAX_ROTATED:
+        return rows.square().mean(0)
+    return (rows.T @ rows).div_(len(rows))
+
+
+def learn_metrics(energy: Tensor, points: Tensor) -> Tensor:
     """Linear maps that stretch the directions along which M functions change.
 
-    Each is a power of the function's average gradient outer product, as in recursive feature
-    machines, shrunk towards that of all M, its own diagonal and the identity. It is scaled to
-    put two of the (n, d) `points` at a mean squared distance of 4 / 3.
+    Each is a power of the function's `energy`, the `outer_mean` of its slopes, as in recursive
+    feature machines, shrunk towards that of all M, its own diagonal and the identity. It is
+    scaled to put two of the (n, d) `points` at a mean squared distance of 4 / 3.
 
-    (M, n, d) slopes at the points -> (M, d, d), or (M, d) weights for many columns.
+    (M, d, d) -> (M, d, d), or (M, d) -> (M, d) weights for many columns.
     """
-    if slopes.shape[2] > MAX_ROTATED:
-        energy = slopes.square().mean(1)
+    covariance = outer_mean(points - points.mean(0))
+    if energy.ndim == 2:
         metrics = (_pooled(energy, energy.mean(1, keepdim=True)) + IDENTITY) ** POWER
+        variance = metrics.square() @ covariance
     else:
-        energy = slopes.mT @ slopes
         energy = _pooled(energy, energy.diagonal(dim1=1, dim2=2).mean(1)[:, None, None])
         diagonal = energy.diagonal(dim1=1, dim2=2) / 2 + IDENTITY
         values, vectors = torch.linalg.eigh(energy / 2 + diagonal.diag_embed())
         metrics = vectors * values.unsqueeze(1) ** POWER
-    centred = points - points.mean(0)
-    spread = torch.stack([stretch(centred, metric).norm() for metric in metrics])
-    spread = torch.where(spread > 1e-9, spread * (1.5 / len(points)) ** 0.5, 1)
-    return metrics / spread.view(-1, *[1] * (metrics.ndim - 1))
+        variance = (covariance @ metrics).mul_(metrics).sum((1, 2))
+    spread = torch.where(variance > 1e-18 / len(points), (1.5 * variance).sqrt(), 1)
+    return (metrics / spread.view(-1, *[1] * (metrics.ndim - 1))).contiguous()
 
 
 def stretch(points: Tensor, metric: Tensor) -> Tensor:
     """(n, d) points under a (d, d) linear map, or under (d,) weights."""
     return points @ metric if metric.ndim == 2 else points * metric
+
+
+def stretch_each(points: Tensor, metrics: Tensor) -> Tensor:
+    """(n, d) points under each of M metrics: (M, n, d)."""
+    if metrics.ndim == 2:
+        return points * metrics.unsqueeze(1)
+    return torch.bmm(points.expand(len(metrics), -1, -1), metrics)
 
 
 def _pooled(energy: Tensor, size: Tensor) -> Tensor:

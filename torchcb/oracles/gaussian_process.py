@@ -15,17 +15,61 @@ NUGGET = 0.002
 KEPT = 0.75
 
 
-def matern(a: Tensor, b: Tensor) -> Tensor:
-    """The Matern-3/2 kernel (1 + r) exp(-r), r = sqrt(3) |a - b|: (n, d), (m, d) -> (n, m)."""
-    distance = squared_distances(a, b).mul_(3).sqrt_()
+def matern(a: Tensor, b: Tensor, norms: Tensor | None = None) -> Tensor:
+    """The Matern-3/2 kernel (1 + r) exp(-r), r = sqrt(3) |a - b|. See `squared_distances`."""
+    distance = squared_distances(a, b, norms, times=3).sqrt_()
     decay = distance.neg().exp_()
     return decay.addcmul_(decay, distance)
 
 
-def squared_distances(a: Tensor, b: Tensor) -> Tensor:
-    """|a - b|^2: (n, d), (m, d) -> (n, m)."""
-    norms = torch.linalg.vecdot(a, a).unsqueeze(1) + torch.linalg.vecdot(b, b)
-    return norms.addmm_(a, b.T, alpha=-2).clamp_min_(0)
+def squared_distances(a: Tensor, b: Tensor, norms: Tensor | None = None, times: int = 1) -> Tensor:
+    """|a - b|^2: (..., n, d), (..., m, d) -> (..., n, m). `norms` (..., m) stands in for |b|^2."""
+    own = squared_norms(a)
+    if norms is None:
+        norms = own if b is a else squared_norms(b)
+    sums = own.unsqueeze(-1) + norms.unsqueeze(-2)
+    add_product = sums.addmm_ if sums.ndim == 2 else sums.baddbmm_
+    return add_product(a, b.mT, beta=times, alpha=-2 * times).clamp_min_(0)
+
+
+def squared_norms(points: Tensor) -> Tensor:
+    return torch.linalg.vector_norm(points, dim=-1).square_()
+
+
+def posterior(
+    queries: Tensor,
+    points: Tensor,
+    norms: Tensor | None,
+    factor: Tensor,
+    solution: Tensor,
+    prior: float,
+    variance: bool,
+) -> Tensor:
+    """The means at (..., B, d) queries, for a constant prior mean, and then their variances.
+
+    The other tensors are those of a `GaussianProcess`, or of a stack of them.
+    Returns (2, ..., B), or (1, ..., B) without the variances, which are between 0 and 1.
+    """
+    cross = matern(queries, points, norms)
+    mean = _mean(cross, solution, prior)
+    if not variance:
+        return mean.unsqueeze(0)
+    explained = squared_norms(_whitened(factor, cross))
+    return torch.stack([mean, explained.neg_().add_(1).clamp_min_(0)])
+
+
+def _mean(cross: Tensor, solution: Tensor, prior: float) -> Tensor:
+    return (cross @ _coefficients(solution, prior).unsqueeze(-1)).squeeze(-1).add_(prior)
+
+
+def _coefficients(solution: Tensor, prior: float) -> Tensor:
+    of_target, of_one = solution.unbind(-1)
+    return of_target.sub(of_one, alpha=prior)
+
+
+def _whitened(factor: Tensor, cross: Tensor) -> Tensor:
+    """Each row of `cross` (..., B, n) under the inverse of the factor. It overwrites `cross`."""
+    return torch.linalg.solve_triangular(factor, cross.mT, upper=False, out=cross.mT).mT
 
 
 def merge(rows: Tensor, counts: Tensor, points: Tensor, size: int) -> tuple[Tensor, Tensor]:
@@ -36,8 +80,8 @@ def merge(rows: Tensor, counts: Tensor, points: Tensor, size: int) -> tuple[Tens
     The total count and the overall mean are preserved.
     """
     cost = squared_distances(points, points).div_(1 / counts + 1 / counts.unsqueeze(1))
-    later = torch.ones_like(cost, dtype=torch.bool).triu_()
-    order = cost.masked_fill(later, torch.inf).amin(1).argsort(descending=True, stable=True)
+    cheapest = torch.full_like(cost, torch.inf).triu_().add_(cost).amin(1)
+    order = cheapest.argsort(descending=True, stable=True)
     kept, moved = order[:size].sort().values, order[size:]
     host = cost[moved][:, kept].argmin(1)
     members = one_hot(host, len(kept)).T * counts[moved]
@@ -66,38 +110,49 @@ class GaussianProcess(Float64):
         for name, shape in (shapes | {"solution": (2,)}).items():
             self.register_resizable(name, torch.zeros(0, *shape, dtype=torch.float64))
 
-    def mean(self, points: Tensor, prior: float) -> Tensor:
-        """(B,) posterior means at (B, d) points, for a constant prior mean."""
-        return matern(points, self.points) @ self._coefficients(prior) + prior
+    def norms(self) -> Tensor:
+        return squared_norms(self.points)
 
-    def posterior(self, points: Tensor, prior: float) -> Tensor:
-        """(2, B) the means, and the variances, which are between 0 and 1."""
-        cross = matern(points, self.points)
-        variance = (1 - self._whitened(cross).square_().sum(0)).clamp_min_(0)
-        return torch.stack([cross @ self._coefficients(prior) + prior, variance])
+    def posterior(self, points: Tensor, prior: float, variance: bool = True) -> Tensor:
+        """The means at (B, d) points and, unless spared, their variances: (2, B) or (1, B)."""
+        return posterior(points, self.points, None, self.factor, self.solution, prior, variance)
 
     def slopes(self, points: Tensor, prior: float) -> Tensor:
         """(B, d) gradients of the mean."""
-        decay = squared_distances(points, self.points).mul_(3).sqrt_().neg_().exp_()
-        pulls = decay.mul_(3 * self._coefficients(prior))
-        return pulls @ self.points - pulls.sum(1, keepdim=True) * points
+        decay = squared_distances(points, self.points, times=3).sqrt_().neg_().exp_()
+        pulls = decay.mul_(3 * _coefficients(self.solution, prior))
+        return (pulls @ self.points).addcmul_(pulls.sum(1, keepdim=True), points, value=-1)
 
-    def add(self, rows: Tensor, points: Tensor, embed: Callable[[Tensor], Tensor]) -> None:
-        """Learn from (B, d + 1) rows, whose (B, d) points are `embed` of their first d columns."""
-        if len(self.rows) + len(rows) > self.capacity:
+    def add(
+        self, rows: Tensor, points: Tensor, embed: Callable[[Tensor], Tensor], prior: float = 0.0
+    ) -> Tensor:
+        """Learn from (B, d + 1) rows, whose (B, d) points are `embed` of their first d columns.
+
+        Returns the (B,) means that it gave them before, which cost little more.
+        """
+        known, count = self.counts.shape[0], rows.shape[0]
+        if known + count > self.capacity:
+            chunks = points.split(self.capacity)
+            means = torch.cat([self.posterior(chunk, prior, False)[0] for chunk in chunks])
             size = math.ceil(self.capacity * KEPT)
-            for chunk in torch.arange(len(rows), device=rows.device).split(self.capacity):
-                self._append(rows[chunk], points[chunk])
+            for chunk in zip(rows.split(self.capacity), chunks, strict=True):
+                self._append(*chunk)
                 self.rows, self.counts = merge(self.rows, self.counts, self.points, size)
                 self.points = embed(self.rows[:, :-1])
             self._factorise()
-            return
-        known, cross = len(self.rows), self._whitened(matern(points, self.points))
+            return means
+        solution = self.solution
         self._append(rows, points)
-        block = self._covariance(points, self.counts[known:]).addmm_(cross.T, cross, alpha=-1)
-        factor = pad(self.factor, (0, len(rows), 0, len(rows)))
-        factor[known:, :known], factor[known:, known:] = cross.T, torch.linalg.cholesky(block)
+        # The factor's new rows start as the kernel between the new points and all of them.
+        below = matern(points, self.points)
+        cross, block = below[:, :known].contiguous(), below[:, known:]
+        means, cross = _mean(cross, solution, prior), _whitened(self.factor, cross)
+        block.diagonal().add_(self.noise + NUGGET)
+        corner = torch.linalg.cholesky(block.addmm(cross, cross.T, alpha=-1))
+        factor = pad(self.factor, (0, count, 0, count))
+        factor[known:] = torch.cat([cross, corner], 1)
         self._solve(factor)
+        return means
 
     def refit(self, embed: Callable[[Tensor], Tensor]) -> None:
         """Map the rows afresh."""
@@ -109,22 +164,13 @@ class GaussianProcess(Float64):
         self.counts = pad(self.counts, (0, len(rows)), value=1.0)
 
     def _factorise(self) -> None:
-        self._solve(torch.linalg.cholesky(self._covariance(self.points, self.counts)))
+        covariance = matern(self.points, self.points)
+        covariance.diagonal().add_(self.noise / self.counts + NUGGET)
+        # The upper factor comes in column order, so its transpose needs no copy.
+        self._solve(torch.linalg.cholesky(covariance, upper=True).T)
 
     def _solve(self, factor: Tensor) -> None:
         self.factor = factor = factor.contiguous()
         targets = pad(self.rows[:, -1:], (0, 1), value=1.0)
         half = torch.linalg.solve_triangular(factor, targets, upper=False)
         self.solution = torch.linalg.solve_triangular(factor.T, half, upper=True).contiguous()
-
-    def _covariance(self, points: Tensor, counts: Tensor) -> Tensor:
-        covariance = matern(points, points)
-        covariance.diagonal().add_(self.noise / counts + NUGGET)
-        return covariance
-
-    def _whitened(self, cross: Tensor) -> Tensor:
-        return torch.linalg.solve_triangular(self.factor, cross.T, upper=False)
-
-    def _coefficients(self, prior: float) -> Tensor:
-        of_target, of_one = self.solution.unbind(1)
-        return of_target.sub(of_one, alpha=prior)

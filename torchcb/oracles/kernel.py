@@ -1,20 +1,21 @@
 """Kernel regression with a learned metric."""
 
 from collections.abc import Callable, Iterator
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 
-from torchcb.core import Context, Spec, pick
+from torchcb.core import Context, Spec
 from torchcb.core.checks import check_count, check_number
 from torchcb.core.memory import check_memory
 from torchcb.oracles.base import Oracle, require_scorable
-from torchcb.oracles.calls import in_tiles
-from torchcb.oracles.features import Ranks, learn_metrics, stretch
+from torchcb.oracles.features import Ranks, learn_metrics, outer_mean, stretch, stretch_each
 from torchcb.oracles.gaussian_process import GaussianProcess
-from torchcb.oracles.least_squares import TILE
+from torchcb.oracles.pairs import in_tiles, pair, parts, slices
 from torchcb.oracles.replay import Replay
 from torchcb.oracles.scales import RewardScale, check_scalable
+from torchcb.oracles.shelves import Shelves
 
 #: The ranks, the metrics and the prior mean are refitted when the rows have grown by this factor.
 GROWTH = 1.3
@@ -22,6 +23,13 @@ SAMPLE = 400
 MAX_CAPACITY = 4096
 #: Slopes from fewer rows than this would mislead the metric.
 MIN_ROWS = 20
+
+
+def kernel_bytes(spec: Spec, capacity: int) -> int:
+    """About the most that `Kernel` holds: each process's factor, rows, points and metric."""
+    columns, models = spec.size + spec.action_features, spec.actions or 1
+    each = capacity * (capacity + 2 * columns) + SAMPLE * columns
+    return 8 * each * (1 if spec.action_features else models)
 
 
 class Kernel(Oracle):
@@ -50,85 +58,135 @@ class Kernel(Oracle):
         if not (columns := spec.size + spec.action_features):
             raise ValueError("spec: Kernel needs features or action_features; Ridge needs neither")
         models = 1 if spec.action_features else spec.actions or 1
-        # A full process holds its factor, rows and points, and a refit adds the sample's slopes.
-        size = 8 * models * (capacity * (capacity + 2 * columns) + SAMPLE * columns)
         request = f"{models} kernel models of {columns} columns and capacity {capacity}"
-        check_memory("spec", request, size, "lower the capacity, or use the oracle MLP or Ridge")
+        advice = "lower the capacity, or use the oracle MLP or Ridge"
+        check_memory("spec", request, kernel_bytes(spec, capacity), advice)
         self.ranks, self.sample = Ranks(columns), Replay(SAMPLE, "rows")
         self.rewards = RewardScale(spec.reward_range)
         self.register_number("due", 0.0)
         self.register_number("prior", self.rewards.middle)
         self.models = [_Model(columns, noise, capacity) for _ in range(models)]
         self.processes = nn.ModuleList(self.models)
+        self._stacks: tuple[Shelves, Tensor] | None = None
 
     def forward(self, context: Context) -> Tensor:
-        return self._each(context, GaussianProcess.mean).view(len(context), -1)
+        return self._each(context, variance=False)[0]
 
     def width(self, context: Context) -> Tensor:
         """The posterior deviation, for a prior deviation of the rewards' span."""
         return self.estimate(context)[1]
 
     def estimate(self, context: Context) -> tuple[Tensor, Tensor]:
-        means, variances = self._each(context, GaussianProcess.posterior).view(2, len(context), -1)
-        return means, variances.sqrt() * self.rewards.span
+        means, variances = self._each(context, variance=True)
+        return means, variances.sqrt().mul_(self.rewards.span)
 
     def played(self, context: Context, action: Tensor) -> Tensor:
         ranks = self.ranks(_columns(context, action))
         means = ranks.new_empty(len(context))
-        for model, own in self._owners(action):
-            for tile in own.split(TILE // self.capacity):
-                means[tile] = model.mean(stretch(ranks[tile], model.metric), self.prior)
+        for index, own in self._owners(action):
+            model = self.models[index]
+            for rows in slices(len(own), self.capacity):
+                points = stretch(ranks[own[rows]], model.metric)
+                means[own[rows]] = model.posterior(points, self.prior, variance=False)[0]
         return means
 
     def update(self, context: Context, action: Tensor, reward: Tensor) -> None:
         reward = self.check_feedback(context, action, reward)
         check_scalable(context)
-        if not len(context):
-            return
+        if len(context):
+            self.absorb(context, action, reward)
+
+    def absorb(self, context: Context, action: Tensor, reward: Tensor) -> Tensor:
+        """`update` for rows that are already checked. Returns what `played` gave before it."""
         columns = _columns(context, action)
         rows, ranks = torch.cat([columns, reward.unsqueeze(1)], 1), self.ranks(columns)
+        means = torch.empty_like(reward)
         self.rewards.add(reward)
-        for model, own in self._owners(action):
-            model.add(rows[own], stretch(ranks[own], model.metric), self._embedding(model))
-        # The played actions alone would be a biased sample of those on offer.
-        self.sample.add(_columns(context, _any_allowed(context)))
+        for index, own in self._owners(action):
+            model = self.models[index]
+            points = stretch(ranks.index_select(0, own), model.metric)
+            before = model.add(
+                rows.index_select(0, own), points, self._embedding(model), self.prior
+            )
+            means.index_copy_(0, own, before)
+            if self._stacks:
+                self._stacks[0].touch([index])
+        if context.action_features is not None:
+            # The played actions alone would be a biased sample of those on offer.
+            columns = _columns(context, _any_allowed(context))
+        self.sample.add(columns)
         if self.rewards.count >= self.due:
             self.due = self.rewards.count * GROWTH
             self._refit()
+        return means
 
     def _refit(self) -> None:
+        tried = [index for index, model in enumerate(self.models) if len(model.counts)]
+        models = [self.models[index] for index in tried]
         # The prior mean of greatest likelihood: sum of 1' K^-1 y, over sum of 1' K^-1 1.
-        total, weight = torch.cat([model.solution for model in self.models]).sum(0).tolist()
+        total, weight = torch.cat([model.solution for model in models]).sum(0).tolist()
         self.prior = min(max(total / weight, self.rewards.low), self.rewards.high)
         (sample,) = self.sample[:]
-        ranks = self.ranks(sample)
-        slopes = torch.stack([model.rank_slopes(ranks, self.prior) for model in self.models])
-        trusted = self.rewards.span > 1e-300 and self.rewards.count > MIN_ROWS
+        # The untried actions have no slopes. They share the metric of one more, which has none.
+        energy = torch.stack([outer_mean(torch.zeros_like(sample[:1]))] * (len(models) + 1))
+        if self.rewards.span > 1e-300 and self.rewards.count > MIN_ROWS:
+            ranks = self.ranks(sample)
+            for own, model in zip(energy, models, strict=False):
+                own.copy_(outer_mean(model.rank_slopes(ranks, self.prior).div_(self.rewards.span)))
         self.ranks.fit(sample)
-        metrics = learn_metrics(slopes * (trusted and 1 / self.rewards.span), self.ranks(sample))
-        for model, metric in zip(self.models, metrics, strict=True):
-            model.metric = metric.contiguous()
+        *metrics, untried = learn_metrics(energy, self.ranks(sample))
+        learned = dict(zip(tried, metrics, strict=True))
+        for index, model in enumerate(self.models):
+            model.metric = learned.get(index, untried)
+        for model in models:
             model.refit(self._embedding(model))
+        self._stacks = None
 
     def _embedding(self, model: "_Model") -> Callable[[Tensor], Tensor]:
         return lambda columns: stretch(self.ranks(columns), model.metric)
 
-    def _owners(self, action: Tensor) -> Iterator[tuple["_Model", Tensor]]:
+    def _owners(self, action: Tensor) -> Iterator[tuple[int, Tensor]]:
         """Each model that one of the (B,) actions belongs to, with the numbers of its rows."""
         owner = torch.zeros_like(action) if self.spec.action_features else action
         ordered, order = owner.sort(stable=True)
         touched, counts = torch.unique_consecutive(ordered, return_counts=True)
-        for index, own in zip(touched.tolist(), order.split(counts.tolist()), strict=True):
-            yield self.models[index], own
+        return zip(touched.tolist(), order.split(counts.tolist()), strict=True)
 
-    def _each(self, context: Context, ask: Callable[["_Model", Tensor, float], Tensor]) -> Tensor:
-        """(..., rows, models) answers, in tiles that bound the memory."""
-        tiles = []
-        for columns in map(_columns, in_tiles(context)):
-            for ranks in map(self.ranks, columns.split(TILE // self.capacity)):
-                answers = [ask(m, stretch(ranks, m.metric), self.prior) for m in self.models]
-                tiles.append(torch.stack(answers, -1))
-        return torch.cat(tiles, -2)
+    def _each(self, context: Context, variance: bool) -> Tensor:
+        """The means, and the variances if asked for: (1 or 2, B, K), in tiles of bounded size."""
+        shelves, metrics = self._stacked()
+        width, tiles = max(shelves.widest, metrics.shape[:2].numel()), []
+        for ranks in map(self._ranked, in_tiles(context, metrics.shape[1])):
+            for rows in slices(len(ranks), width):
+                tiles.append(shelves.ask(stretch_each(ranks[rows], metrics), self.prior, variance))
+        answers = torch.cat(tiles, 2).mT
+        if context.action_features is None:
+            return answers
+        return answers.view(len(answers), *context.action_features.shape[:2])
+
+    def _ranked(self, context: Context) -> Tensor:
+        """The ranks of x (B, d), or of x beside each action's features (B K, d + d')."""
+        x, features = parts(context)
+        if features is None:
+            return self.ranks(x)
+        of_actions = self.ranks(features.flatten(0, 1), slice(x.shape[1], None))
+        return pair(self.ranks(x, slice(x.shape[1])), of_actions.view_as(features)).flatten(0, 1)
+
+    def _stacked(self) -> tuple[Shelves, Tensor]:
+        """The processes and their metrics, as copies that can be asked together."""
+        with torch.inference_mode(False):  # they are later changed in place
+            if self._stacks is None:
+                self._stacks = Shelves(self.models), torch.stack([m.metric for m in self.models])
+            self._stacks[0].refresh()
+        return self._stacks
+
+    def _load_from_state_dict(self, *arguments: Any) -> None:
+        self._stacks = None
+        super()._load_from_state_dict(*arguments)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        self._stacks = None
+        return super()._apply(fn, recurse)
 
 
 class _Model(GaussianProcess):
@@ -145,21 +203,14 @@ class _Model(GaussianProcess):
         return stretch(slopes, self.metric.t())
 
 
-def _columns(context: Context, action: Tensor | None = None) -> Tensor:
-    """x (B, d); or x beside the features of one action (B, d + d'), or of each (B K, d + d')."""
-    x = context.round.new_empty(len(context), 0) if context.x is None else context.x.flatten(1)
-    if (features := context.action_features) is None:
-        return x.double()
-    if action is not None:
-        features = pick(features, action).unsqueeze(1)
-    x = x.double().unsqueeze(1).expand(-1, features.shape[1], -1)
-    return torch.cat([x, features.double()], 2).flatten(0, 1)
+def _columns(context: Context, action: Tensor) -> Tensor:
+    """x (B, d), or x beside the features of these actions (B, d + d')."""
+    return pair(*parts(context, action)).flatten(1)
 
 
-def _any_allowed(context: Context) -> Tensor | None:
+def _any_allowed(context: Context) -> Tensor:
     """(B,) allowed actions, taken in turn from round to round, where actions have features."""
-    if context.action_features is None:
-        return None
+    assert context.action_features is not None
     actions = context.action_features.shape[1]
     turns = (torch.arange(actions, device=context.device) + context.round.unsqueeze(1)) % actions
     return (turns if context.mask is None else turns.where(context.mask, -1)).argmax(1)

@@ -9,10 +9,12 @@ from torch import Tensor, nn
 from torch.nn.functional import one_hot
 
 from torchcb.core import Context, Float64, Spec, pick
-from torchcb.core.checks import check_number
+from torchcb.core.checks import check_finite, check_number, check_shape
 from torchcb.oracles.base import Oracle
 from torchcb.oracles.calls import estimate, predict, teach
 from torchcb.oracles.forgetting import check_half_life
+from torchcb.oracles.kernel import Kernel
+from torchcb.oracles.ridge import Ridge
 from torchcb.oracles.scales import RewardScale, check_scalable
 
 MAX_ORACLES = 8
@@ -130,25 +132,52 @@ class Mixture(Oracle):
     def update(self, context: Context, action: Tensor, reward: Tensor) -> None:
         reward = self.check_feedback(context, action, reward)
         check_scalable(context)
-        if not len(context):
-            return
-        with torch.no_grad():
-            means = self._stacked([_played(oracle, context, action) for oracle in self.oracles])
-        for oracle in self.oracles:
-            teach(oracle, context, action, reward)
+        if len(context):
+            self._absorb(context, action, reward)
+
+    def _absorb(self, context: Context, action: Tensor, reward: Tensor) -> Tensor:
+        """Learn from checked rows. Returns the (B, M) predictions that were made before."""
+        means = {}
+        # Those that may fail go first, so that the others have yet to learn if one does.
+        for index, oracle in sorted(enumerate(self.oracles), key=lambda pair: _safety(pair[1])):
+            if type(oracle) is Kernel:
+                means[index] = oracle.absorb(context, action, reward)
+            else:
+                means[index] = _played(oracle, context, action)
+                teach(oracle, context, action, reward)
+        stacked = self._stacked([means[index] for index in sorted(means)])
         # Until two rewards differ, errors only show where each oracle happened to start.
         if self.rewards.span:
-            self.stacking.add(means - reward.unsqueeze(1))
+            self.stacking.add(stacked - reward.unsqueeze(1))
         self.rewards.add(reward, context.round)
+        return stacked
 
     def _stacked(self, means: list[Tensor]) -> Tensor:
         """(..., M), at most a span outside the rewards' range, so that no outlier swamps a mix."""
         middle, reach = self.rewards.middle, 1.5 * self.rewards.span
+        if len({mean.shape for mean in means}) > 1:
+            named = zip(self.oracles, means, strict=True)
+            got = ", ".join(f"{tuple(mean.shape)} from {type(o).__name__}" for o, mean in named)
+            raise ValueError(f"oracles: expected predictions of one shape, got {got}")
         stacked = torch.stack([mean.double() for mean in means], -1)
         return stacked.clamp_(middle - reach, middle + reach)
 
 
+def _safety(oracle: Oracle) -> int:
+    """0 for a user's oracle, 1 for one that trains a network, and 2 for one in closed form."""
+    if not type(oracle).__module__.startswith("torchcb."):
+        return 0
+    return 2 if isinstance(oracle, Kernel | Ridge) else 1
+
+
+@torch.no_grad()
 def _played(oracle: Oracle, context: Context, action: Tensor) -> Tensor:
+    """(B,) predictions, checked: one NaN would spoil the mix for good."""
+    name = f"{type(oracle).__name__}'s predictions"
     if oracle.self_contained:
-        return oracle.played(context, action)
-    return pick(predict(oracle, context), action)
+        means = oracle.played(context, action)
+    else:
+        check_shape(name, every := predict(oracle, context), (len(context), "K"))
+        means = pick(every, action)
+    check_finite(name, means)
+    return means

@@ -1,19 +1,22 @@
 """A multilayer perceptron that needs no scaling of its inputs."""
 
-import copy
 import math
+from contextlib import AbstractContextManager, nullcontext
 from itertools import pairwise
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from torchcb.core import Context, Spec, seeded
 from torchcb.core.checks import check_count, check_number, check_seed
+from torchcb.core.memory import check_memory
 from torchcb.oracles.base import require_scorable
-from torchcb.oracles.calls import in_tiles
-from torchcb.oracles.neural import Loss, Neural, OptimizerChoice
-from torchcb.oracles.scales import Standardize, check_scalable
+from torchcb.oracles.descent import OptimizerChoice
+from torchcb.oracles.neural import COPIES, Loss, Neural
+from torchcb.oracles.pairs import in_tiles, pair, parts, slices
+from torchcb.oracles.perceptron import Perceptron, layer_sizes
+from torchcb.oracles.scales import check_scalable
 
 
 class MLP(Neural):
@@ -36,7 +39,8 @@ class MLP(Neural):
         half_life: As for `Neural`. Weights are averaged over no longer than that.
     """
 
-    module: "Perceptron"
+    module: Perceptron
+    _foreign = False
 
     def __init__(
         self,
@@ -57,88 +61,70 @@ class MLP(Neural):
         hidden = tuple(check_count("hidden", width) for width in hidden)
         frequencies = check_count("frequencies", frequencies, minimum=0)
         averaging = check_number("averaging", averaging, high=1)
+        sizes = layer_sizes(spec, hidden, frequencies)
+        weights = sum((before + 1) * after for before, after in pairwise(sizes))
+        size = 4 * weights * (COPIES + 2 * (averaging > 0))
+        check_memory("hidden", f"training a network of {weights:,} weights", size)
         with seeded(check_seed(seed), "weights"):
             module = Perceptron(spec, hidden, frequencies, averaged=averaging > 0)
         training = loss, optimizer, lr, replays, minibatch, capacity
         super().__init__(module, spec, *training, seed=seed, half_life=half_life)
         self.hidden, self.frequencies, self.averaging = hidden, frequencies, averaging
+        # With action features, x is not copied for each action, unless no layer is hidden.
+        inputs = spec.action_features * (1 + frequencies) if hidden else 0
+        self._widest = max(inputs or sizes[0], *sizes[1:])
 
-    def forward(self, context: Context) -> Tensor:
-        return torch.cat([*map(super().forward, in_tiles(context))])
+    @torch.no_grad()
+    def played(self, context: Context, action: Tensor) -> Tensor:
+        x, played = parts(context, action)
+        outputs = [
+            self.module.played(x[rows], None if played is None else played[rows], action[rows])
+            for rows in slices(len(x), self._widest + x.shape[1])
+        ]
+        return self._means(torch.cat(outputs))
+
+    @torch.no_grad()
+    def embed(self, context: Context) -> Tensor:
+        """What goes into the last layer: (B, H), or (B, K, H) with action features."""
+        tiles = in_tiles(context, self._widest)
+        return torch.cat([self.module.embed(*parts(tile)) for tile in tiles])
 
     def check_feedback(self, context: Context, action: Tensor, reward: Any) -> Tensor:
         reward = super().check_feedback(context, action, reward)
         check_scalable(context)
         return reward
 
-    def observe(self, x: Tensor | None, played: Tensor | None) -> None:
-        assert x is not None
-        self.module.standardize.add(_columns(x, played).flatten(0, -2))
+    def _observe(self, x: Any, played: Tensor | None) -> None:
+        self.module.standardize.add(pair(x.flatten(1), played).flatten(0, -2))
 
-    def _step(self, device: torch.device, has_x: bool, has_features: bool) -> None:
-        super()._step(device, has_x, has_features)
+    def _training(self) -> AbstractContextManager:
+        return nullcontext()
+
+    def _fitted(self, x: Any, played: Tensor | None, action: Tensor) -> Tensor:
+        return self.module.played(x, played, action, training=True)
+
+    def _stepped(self) -> None:
         if self.averaging:
             rows = min(self.replay.count, self.half_life or math.inf)
             steps = rows * self.replays / self.minibatch
             self.module.average(1 / (1 + self.averaging * steps))
 
-    def _inputs(self, context: Context) -> tuple[Tensor | None, Tensor | None]:
+    def _changing(self) -> list[Tensor]:
+        return [*self.module.parameters(), *self.module.standardize.buffers()]
+
+    def _width(self) -> int:
+        return self._widest
+
+    def _inputs(
+        self, context: Context, action: Tensor | None = None
+    ) -> tuple[Tensor | None, Tensor | None]:
         """Columns stay in float64 until they are standardised: float32 would blur a timestamp."""
-        features = context.action_features
-        x = context.x if context.x is not None else context.round.new_empty(len(context), 0)
-        return x.double(), None if features is None else features.double()
+        x, features = parts(context, action)
+        return x if context.x is None else x.reshape(context.x.shape), features
 
-
-class Perceptron(nn.Module):
-    """(B, ...) -> (B, K) with an output for each action, or one pass for each action's features."""
-
-    def __init__(
-        self, spec: Spec, hidden: tuple[int, ...], frequencies: int = 0, averaged: bool = False
-    ) -> None:
-        super().__init__()
-        inputs = spec.size + spec.action_features
-        if not inputs:
-            raise ValueError("spec: MLP needs features or action_features; Ridge needs neither")
-        outputs = 1 if spec.action_features else spec.actions or 1
-        sizes = (inputs * (1 + frequencies), *hidden, outputs)
-        layers = [layer for pair in pairwise(sizes) for layer in (nn.Linear(*pair), nn.ReLU())]
-        self.standardize = Standardize(inputs)
-        self.layers = nn.Sequential(*layers[:-1])
-        if frequencies:
-            self.layers.insert(0, Periodic(inputs, frequencies))
-        # Equal first predictions favour no action.
-        for parameter in self.layers[-1].parameters():
-            nn.init.zeros_(parameter)
-        self.averaged = copy.deepcopy(self.layers).requires_grad_(False) if averaged else None
-
-    def forward(self, x: Tensor, action_features: Tensor | None = None) -> Tensor:
-        columns = self.standardize(_columns(x, action_features))
-        layers = self.layers if self.training or self.averaged is None else self.averaged
-        return layers(columns.to(next(layers.parameters()).dtype)).flatten(1)
+    def _stored(self, x: Tensor, played: Tensor) -> tuple[Tensor | None, Tensor | None]:
+        return x.flatten(1), played if played.numel() else None
 
     @torch.no_grad()
-    def average(self, share: float) -> None:
-        """Move the weights that act this share of the way to the weights that train."""
-        assert self.averaged is not None
-        torch._foreach_lerp_([*self.averaged.parameters()], [*self.layers.parameters()], share)
-
-
-class Periodic(nn.Module):
-    """(..., d) -> (..., (1 + F) d): z, then cos(frequency z + phase) for F pairs a column."""
-
-    def __init__(self, columns: int, frequencies: int) -> None:
-        super().__init__()
-        self.frequency = nn.Parameter(3 * torch.randn(frequencies, columns))
-        self.phase = nn.Parameter(2 * math.pi * torch.rand(frequencies, columns))
-
-    def forward(self, z: Tensor) -> Tensor:
-        waves = torch.addcmul(self.phase, z.unsqueeze(-2), self.frequency).cos()
-        return torch.cat([z, waves.flatten(-2)], -1)
-
-
-def _columns(x: Tensor, action_features: Tensor | None) -> Tensor:
-    """(B, d), or (B, K, d + d') with x beside each action's features."""
-    x = x.flatten(1)
-    if action_features is None:
-        return x
-    return torch.cat([x.unsqueeze(1).expand(-1, action_features.shape[1], -1), action_features], 2)
+    def _evaluate(self, x: Any, features: Tensor | None) -> Tensor:
+        return self.module(x.flatten(1), features)

@@ -1,6 +1,9 @@
 """Any `nn.Module` as an oracle, trained online from a replay memory."""
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
+from functools import cached_property
 from typing import Any, Literal
 
 import torch
@@ -11,25 +14,32 @@ from torch.optim import Optimizer
 from torchcb.core import Context, Spec, pick, seeded
 from torchcb.core.checks import check_choice, check_count, check_number, check_seed, check_shape
 from torchcb.core.inputs import check_action
+from torchcb.core.memory import check_memory
 from torchcb.oracles.base import Oracle
-from torchcb.oracles.calls import cast, dtype_of, in_mode
+from torchcb.oracles.calls import dtype_of, in_mode
+from torchcb.oracles.descent import (
+    OPTIMIZERS,
+    OptimizerChoice,
+    build_optimizer,
+    descend,
+    fuse,
+    snapshot,
+)
 from torchcb.oracles.forgetting import check_half_life, recency
+from torchcb.oracles.pairs import TILE, in_tiles, slices
 from torchcb.oracles.replay import Replay
 from torchcb.oracles.scales import RewardScale
 
 Loss = Literal["square", "log"]
-OptimizerChoice = Literal["adam", "adamw", "sgd", "rmsprop"] | Callable[..., Optimizer]
 
 LOSSES: dict[str, Callable[..., Tensor]] = {
     "square": functional.mse_loss,
     "log": functional.binary_cross_entropy_with_logits,
 }
-OPTIMIZERS: dict[str, Callable[..., Optimizer]] = {
-    "adam": torch.optim.Adam,
-    "adamw": torch.optim.AdamW,
-    "sgd": torch.optim.SGD,
-    "rmsprop": torch.optim.RMSprop,
-}
+#: Training has diverged once a typical output is this many times the inputs and the targets.
+RUNAWAY = 1e4
+#: Training holds the weights and two moments, a copy of each to go back to, and the gradients.
+COPIES = 7
 
 
 class Neural(Oracle):
@@ -37,6 +47,7 @@ class Neural(Oracle):
 
     The work follows the data, not the calls: each new row pays for `replays` rows drawn from
     the memory. The module acts in eval mode, and its frozen layers are left alone.
+    An update that diverges, or in which the module fails, raises and changes nothing.
 
     Args:
         module: Gets floats in its own dtype, and integers as they came. With action features
@@ -58,6 +69,8 @@ class Neural(Oracle):
     self_contained = True
     seed: int
     credit: int
+    #: Whether the module is a user's, which may fail on any row and gets its inputs unscaled.
+    _foreign = True
 
     def __init__(
         self,
@@ -79,6 +92,12 @@ class Neural(Oracle):
         check_choice("loss", loss, list(LOSSES))
         if loss == "log" and not rescale:
             raise ValueError("rescale: the log loss needs rewards mapped to [0, 1], got False")
+        if not callable(optimizer):
+            check_choice("optimizer", optimizer, list(OPTIMIZERS))
+        if not (trained := [weights for weights in module.parameters() if weights.requires_grad]):
+            raise ValueError("module: expected parameters to train, got none")
+        size = sum(weights.nbytes for weights in trained if not nn.parameter.is_lazy(weights))
+        check_memory("module", "its training", COPIES * size, "freeze some of its layers")
         self.module, self.loss, self.optimizer, self.rescale = module, loss, optimizer, rescale
         self.lr = check_number("lr", lr, above=True)
         self.replays = check_count("replays", replays)
@@ -89,78 +108,154 @@ class Neural(Oracle):
         self.rewards = RewardScale(spec.reward_range if spec else None, half_life)
         dated = ["round"] if half_life else []
         self.replay = Replay(capacity, "x", "played_features", "action", "reward", *dated)
-        self.descent = _build_optimizer(optimizer, module, self.lr)
+        self._actions = 0  # the module's number of outputs, once it has been seen
+        if callable(optimizer):
+            self.descent = build_optimizer(optimizer, module, self.lr)
+
+    @cached_property
+    def descent(self) -> Optimizer:
+        """The optimizer. It is built when first needed, since torch then imports its compiler."""
+        return build_optimizer(self.optimizer, self.module, self.lr)
 
     @torch.no_grad()
     def forward(self, context: Context) -> Tensor:
-        outputs = self._evaluate(*self._inputs(context)).double()
-        if self.loss == "log":
-            outputs = outputs.sigmoid()
-        if self.rescale and self.rewards.low <= self.rewards.high:
-            return (outputs - 0.5) * self.rewards.span + self.rewards.middle
-        return outputs
+        tiles = in_tiles(context, self._width())
+        return self._means(torch.cat([self._evaluate(*self._inputs(tile)) for tile in tiles]))
 
     def update(self, context: Context, action: Tensor, reward: Tensor) -> None:
         reward = self.check_feedback(context, action, reward)
         if not len(context):
             return
-        x, features = self._inputs(context)
-        played = None if features is None else pick(features, action).unsqueeze(1)
+        x, played = self._inputs(context, action)
+        self._present = x is not None, played is not None
+        steps, credit = divmod(self.credit + self.replays * len(reward), self.minibatch)
+        fallible = steps > 0 or self._foreign
+        undo = [snapshot(self, self._changing(), self.descent)] if fallible else []
         absent = reward.new_empty(len(reward), 0)
-        self.replay.add(
+        row = (
             absent if x is None else x,
             absent if played is None else played,
             action if played is None else torch.zeros_like(action),
             reward,
-            *([context.round] if self.half_life else []),
         )
-        self.rewards.add(reward, context.round)
-        self.observe(x, played)
-        steps, self.credit = divmod(self.credit + self.replays * len(reward), self.minibatch)
-        if self.half_life and steps:
-            rounds = self.replay[:][-1]
-            self._odds = recency(rounds, rounds.max(), self.half_life).cumsum_(0)
-        self.descent.zero_grad()
-        with (
-            seeded(self.seed, "update", self.replay.count, device=context.device),
-            in_mode(self.module, training=True),
-            torch.enable_grad(),
-        ):
-            for _ in range(steps):
-                self._step(context.device, x is not None, played is not None)
+        undo.append(self.replay.add(*row, *([context.round] if self.half_life else [])))
+        try:
+            self.credit = credit
+            self.rewards.add(reward, context.round)
+            self._observe(x, played)
+            if steps:
+                self._train(steps, context.device)
+            if fallible:
+                self._check_outputs(len(reward), trained=steps > 0)
+        except BaseException as error:
+            for take_back in reversed(undo):
+                take_back()
+            error.add_note(f"{type(self).__name__} learned nothing from this batch.")
+            raise
 
     def check_feedback(self, context: Context, action: Tensor, reward: Any) -> Tensor:
         reward = super().check_feedback(context, action, reward)
-        if len(context) and not (self.replay.count and self.spec is not None):
+        if len(context) and not (self.replay.count and self._actions):
             self._check_module(context, action)
+        if len(context) and context.action_features is None:
+            check_action(action, len(action), self._actions)
         return reward
 
-    def observe(self, x: Tensor | None, played: Tensor | None) -> None:
-        """A hook that sees each new row once, before the module trains on it."""
+    def _observe(self, x: Tensor | None, played: Tensor | None) -> None:
+        """See each new row once, before the module trains on it."""
 
-    def _step(self, device: torch.device, has_x: bool, has_features: bool) -> None:
-        if self.half_life:
-            points = torch.rand(self.minibatch, dtype=torch.float64, device=device)
-            rows = torch.searchsorted(self._odds, points * self._odds[-1])
-        else:
-            rows = torch.randint(len(self.replay), (self.minibatch,), device=device)
-        x, played, action, target = self.replay[rows][:4]
-        outputs = self._call(x if has_x else None, played if has_features else None)
-        if self.rescale:
-            target = ((target - self.rewards.middle) / (self.rewards.span or 1) + 0.5).clamp(0, 1)
-        LOSSES[self.loss](pick(outputs, action), target.to(outputs.dtype)).backward()
-        for parameter in self.descent.param_groups[0]["params"]:
-            if parameter.grad is not None and parameter.grad.is_sparse:
-                parameter.grad = parameter.grad.to_dense()
-        self.descent.step()
+    def _train(self, steps: int, device: torch.device) -> None:
+        if self.optimizer in ("adam", "adamw"):
+            fuse(self.descent)
         self.descent.zero_grad()
+        with (
+            seeded(self.seed, "update", self.replay.count, device=device),
+            self._training(),
+            torch.enable_grad(),
+        ):
+            for step, (x, played, action, target) in enumerate(self._minibatches(steps, device)):
+                outputs = self._fitted(*self._stored(x, played), action)
+                loss = LOSSES[self.loss](outputs, target.to(outputs.dtype))
+                if not math.isfinite(size := loss.item()):
+                    raise self._failure(f"a loss of {size}", trained=step > 0)
+                descend(self.descent, loss)
+                self._stepped()
 
-    def _inputs(self, context: Context) -> tuple[Tensor | None, Tensor | None]:
-        context = cast(context, dtype_of(self.module))
-        return context.x, context.action_features
+    def _minibatches(self, steps: int, device: torch.device) -> Iterator[tuple[Tensor, ...]]:
+        """(x, played features, action, target) for each step, gathered many steps at a time."""
+        if self.half_life:
+            rounds = self.replay[:][-1]
+            odds = recency(rounds, rounds.max(), self.half_life).cumsum_(0)
+        together = max(1, TILE // (self.minibatch * (self._width() + self.replay.width)))
+        for start in range(0, steps, together):
+            count = min(together, steps - start) * self.minibatch
+            if self.half_life:
+                points = torch.rand(count, dtype=torch.float64, device=device)
+                rows = torch.searchsorted(odds, points * odds[-1])
+            else:
+                rows = torch.randint(len(self.replay), (count,), device=device)
+            *given, target = self.replay[rows][:4]
+            if self.rescale:
+                target = (target - self.rewards.middle) / (self.rewards.span or 1) + 0.5
+                target.clamp_(0, 1)
+            yield from zip(*(part.split(self.minibatch) for part in (*given, target)), strict=True)
+
+    def _training(self) -> AbstractContextManager:
+        return in_mode(self.module, training=True)
+
+    def _fitted(self, x: Tensor | None, played: Tensor | None, action: Tensor) -> Tensor:
+        """(B,) the played actions' outputs, to train on."""
+        outputs = self._call(x, played)
+        expected = len(action), self._actions if played is None else 1
+        check_shape("the module's output in training", outputs, expected)
+        return pick(outputs, action)
+
+    def _stepped(self) -> None:
+        """Follow each step."""
+
+    def _changing(self) -> list[Tensor]:
+        """The tensors that training may change in place."""
+        trained = [weights for weights in self.module.parameters() if weights.requires_grad]
+        return [*trained, *self.module.buffers()]
+
+    def _width(self) -> int:
+        """About how many numbers the module holds for a row. A user's layers are a guess."""
+        return 256
+
+    def _means(self, outputs: Tensor) -> Tensor:
+        outputs = outputs.double()
+        if self.loss == "log":
+            outputs = outputs.sigmoid()
+        if self.rescale and self.rewards.low <= self.rewards.high:
+            return (outputs - 0.5).mul_(self.rewards.span).add_(self.rewards.middle)
+        return outputs
+
+    def _inputs(
+        self, context: Context, action: Tensor | None = None
+    ) -> tuple[Tensor | None, Tensor | None]:
+        """x, and the features of each action or of the given ones, as the module takes them."""
+        features = context.action_features
+        if features is not None and action is not None:
+            features = pick(features, action).unsqueeze(1)
+        return self._cast(context.x), self._cast(features)
+
+    def _stored(self, x: Tensor, played: Tensor) -> tuple[Tensor | None, Tensor | None]:
+        """Rows of the memory as the module takes them."""
+        has_x, has_features = self._present
+        return self._cast(x if has_x else None), self._cast(played if has_features else None)
+
+    def _cast(self, part: Tensor | None) -> Tensor | None:
+        if part is None or not part.is_floating_point():
+            return part
+        return part.to(dtype_of(self.module))
 
     def _call(self, x: Tensor | None, features: Tensor | None) -> Tensor:
-        return self.module(x) if features is None else self.module(x, features)
+        outputs = self.module(x) if features is None else self.module(x, features)
+        if not isinstance(outputs, Tensor):
+            raise ValueError(
+                f"the module's output: expected a tensor, got a {type(outputs).__name__}"
+            )
+        return outputs
 
     @torch.no_grad()
     def _evaluate(self, x: Tensor | None, features: Tensor | None) -> Tensor:
@@ -180,35 +275,59 @@ class Neural(Oracle):
                     f"x: the module failed on {given.dtype}, which is passed on as tokens; "
                     f"give measurements as floats. {error}"
                 ) from error
-        actions = "K" if features is None else features.shape[1]
+        actions = self._actions or "K" if features is None else features.shape[1]
         check_shape("the module's output", outputs, (len(given), actions))
         return outputs
 
+    @torch.no_grad()
+    def _check_outputs(self, count: int, trained: bool) -> None:
+        """Refuse a module that fails on the `count` new rows, or whose outputs have run away."""
+        latest = self.replay.latest(max(count, 8))
+        for rows in slices(len(latest), self._width() + self.replay.width):
+            x, played, action = self.replay[latest[rows]][:3]
+            sizes = pick(self._evaluate(*self._stored(x, played)), action).abs()
+            if not math.isfinite(largest := sizes.max().item()):
+                raise self._failure(f"an output of {largest}", trained)
+            if trained and largest > RUNAWAY:
+                units = [1.0, *(() if self.rescale else (self.rewards.high, -self.rewards.low))]
+                if self._foreign:
+                    floats = [p for p in (x, played) if p.numel() and p.is_floating_point()]
+                    units += [part.abs().max().item() for part in floats]
+                if (typical := sizes.median().item()) > RUNAWAY * max(units):
+                    raise self._failure(f"outputs of size {typical:.1e}", trained)
+
+    def _failure(self, symptom: str, trained: bool) -> ValueError:
+        if not trained:
+            return ValueError(f"module: expected finite outputs, got {symptom}")
+        other = ", scale the inputs, or mend a module that makes NaN" if self._foreign else ""
+        return ValueError(f"lr: training diverged at lr={self.lr:g}, to {symptom}; lower it{other}")
+
     def _check_module(self, context: Context, action: Tensor) -> None:
-        """Try the module on a few rows, so that none it cannot train on enters the memory."""
-        x, features = self._inputs(context[:8])
-        outputs = self._evaluate(x, features)
+        """Try the module on a few rows, before any enters the memory."""
+        context, action = context[:8], action[:8]
+        x, played = self._inputs(context, action)
+        outputs = self._evaluate(*self._inputs(context))
+        row = sum(part.nbytes for part in (x, played) if part is not None) // len(action)
+        size = self.minibatch * (row + 8 * self._width())
+        check_memory("minibatch", f"a step on {self.minibatch:,} rows", size)
         check_action(action, len(action), outputs.shape[1])
-        if features is not None and not self.replay.count:
-            played = pick(features, action[:8]).unsqueeze(1)
-            alone, together = self._evaluate(x, played)[:, 0], pick(outputs, action[:8])
-            if not torch.allclose(
-                alone, together, rtol=0.01, atol=0.01 * outputs.abs().max().item()
-            ):
+        together = pick(outputs, action)
+        if not math.isfinite(largest := together.abs().max().item()):
+            raise self._failure(f"an output of {largest}", trained=False)
+        if played is not None and not self.replay.count:
+            alone, slack = self._evaluate(x, played)[:, 0], 0.01 * outputs.abs().max().item()
+            if not torch.allclose(alone, together, rtol=0.01, atol=slack):
                 raise ValueError(
                     "module: expected each action's score to depend on its own features alone, "
                     "got another score when the other actions were left out"
                 )
+        self._actions = outputs.shape[1]
 
+    # The optimizer is part of the state even before its first step.
+    def _save_to_state_dict(self, *arguments: Any) -> None:
+        _ = self.descent
+        super()._save_to_state_dict(*arguments)
 
-def _build_optimizer(choice: OptimizerChoice, module: nn.Module, lr: float) -> Optimizer:
-    parameters = list(module.parameters())
-    if not any(parameter.requires_grad for parameter in parameters):
-        raise ValueError("module: expected parameters to train, got none")
-    if callable(choice):
-        return choice(parameters, lr=lr)
-    check_choice("optimizer", choice, list(OPTIMIZERS))
-    # The fused kernels are several times faster, but silently wrong for a strided parameter.
-    dense = all(not nn.parameter.is_lazy(p) and p.is_contiguous() for p in parameters)
-    options = {"fused": True} if dense and choice in ("adam", "adamw") else {}
-    return OPTIMIZERS[choice](parameters, lr=lr, **options)
+    def _load_from_state_dict(self, *arguments: Any) -> None:
+        _ = self.descent
+        super()._load_from_state_dict(*arguments)

@@ -1,21 +1,26 @@
 """The oracle of neural-linear UCB and Thompson sampling."""
 
+import math
+from collections.abc import Iterator
+from contextlib import ExitStack
 from dataclasses import replace
+from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from torchcb.core import Context, Spec, pick
-from torchcb.core.checks import check_shape
+from torchcb.core.checks import check_finite, check_shape
 from torchcb.oracles.base import Oracle, require_scorable
 from torchcb.oracles.mlp import MLP
 from torchcb.oracles.neural import Neural
+from torchcb.oracles.pairs import in_tiles, slices
 from torchcb.oracles.replay import Replay
 from torchcb.oracles.ridge import Ridge
 
 #: The network moves once the rows that it has yet to see are this share of those remembered.
 FRESH = 0.1
-ROWS_AT_ONCE = 4096
 
 
 class NeuralLinear(Oracle):
@@ -27,7 +32,8 @@ class NeuralLinear(Oracle):
 
     Args:
         spec: The problem's shape.
-        module: As for `Neural`, and its last `nn.Linear` gives the scores. By default, an `MLP`.
+        module: As for `Neural`, and the `nn.Linear` that it defines last gives the scores.
+            By default, an `MLP`.
         hidden: For the default, the width of each hidden layer.
         penalty: The ridge penalty.
         lr: The network's learning rate.
@@ -61,7 +67,10 @@ class NeuralLinear(Oracle):
             if module is None
             else Neural(module, spec, lr=lr, capacity=capacity, seed=seed)
         )
-        size = self._last_layer().in_features
+        self._linear = [layer for layer in self.network.modules() if isinstance(layer, nn.Linear)]
+        if not self._linear:
+            raise ValueError("module: expected one that ends in an nn.Linear, got one with none")
+        self._size = size = self._linear[-1].in_features
         if spec.action_features:
             self.head = Ridge(replace(spec, features=0, action_features=size), penalty)
         else:
@@ -70,10 +79,15 @@ class NeuralLinear(Oracle):
         self.register_number("trained", 0)
 
     def forward(self, context: Context) -> Tensor:
-        return self.head(self._embed(context))
+        return torch.cat([self.head(hidden) for hidden in self._embedded(context)])
 
     def width(self, context: Context) -> Tensor:
-        return self.head.width(self._embed(context))
+        return self.estimate(context)[1]
+
+    def estimate(self, context: Context) -> tuple[Tensor, Tensor]:
+        tiles = [(self.head(hidden), self.head.width(hidden)) for hidden in self._embedded(context)]
+        means, widths = zip(*tiles, strict=True)
+        return torch.cat(means), torch.cat(widths)
 
     def update(self, context: Context, action: Tensor, reward: Tensor) -> None:
         reward = self.check_feedback(context, action, reward)
@@ -91,42 +105,63 @@ class NeuralLinear(Oracle):
             part.double() if part.is_floating_point() or self.module is None else part
             for part in (x, played)
         )
-        self._fit(self.head, x, played, action, reward)
-        self.replay.add(x, played, action, reward)
-        if self.replay.count - self.trained >= FRESH * len(self.replay):
-            self._move()
+        hidden = self._embed(self._context(x, played))
+        undo = self.replay.add(x, played, action, reward)
+        try:
+            if self.replay.count - self.trained >= FRESH * len(self.replay):
+                self._move()
+            else:
+                self.head.update(hidden, action, reward)
+        except BaseException:
+            undo()
+            raise
 
     def _move(self) -> None:
         """Train the network on the new rows, and refit the head to all that are remembered."""
-        count, size = self.replay.count, len(self.replay)
-        device = self.head.fit.gram.device
-        new = torch.arange(max(self.trained, count - size), count, device=device) % size
+        new = self.replay.latest(self.replay.count - self.trained)
         x, played, action, reward = self.replay[new]
         self.network.update(self._context(x, played), action, reward)
-        with torch.device(device):
+        with torch.device(new.device):
             head = Ridge(self.head.spec, self.penalty)
-        for start in range(0, size, ROWS_AT_ONCE):
-            self._fit(head, *self.replay[start : start + ROWS_AT_ONCE])
-        self.head, self.trained = head, count
-
-    def _fit(self, head: Ridge, x: Tensor, played: Tensor, action: Tensor, reward: Tensor) -> None:
-        head.update(self._embed(self._context(x, played)), action, reward)
+        # Each call refits every model that it touches, so there are few calls.
+        for rows in slices(len(self.replay), (self._size + self.replay.width) // 8 + 1):
+            x, played, action, reward = self.replay[rows]
+            head.update(self._embed(self._context(x, played)), action, reward)
+        self.head, self.trained = head, self.replay.count
 
     def _context(self, x: Tensor, played: Tensor) -> Context:
         return Context(x if self.spec.size else None, played if self.spec.action_features else None)
 
+    def _embedded(self, context: Context) -> Iterator[Context]:
+        return map(self._embed, in_tiles(context, self._size))
+
     def _embed(self, context: Context) -> Context:
         """The context, with what goes into the network's last layer in place of its features."""
-        inputs: list[Tensor] = []
-        with self._last_layer().register_forward_pre_hook(lambda _, args: inputs.extend(args)):
+        if isinstance(self.network, MLP):
+            hidden = self.network.embed(context)
+        else:
+            hidden = self._last_input(context)
+        return Context(None, hidden) if self.spec.action_features else Context(hidden)
+
+    def _last_input(self, context: Context) -> Tensor:
+        calls: list[tuple[nn.Module, Any]] = []
+        with ExitStack() as hooks:
+            for layer in self._linear:
+                hooks.enter_context(layer.register_forward_pre_hook(partial(self._note, calls)))
             outputs = self.network(context)
+        shape: tuple[int, ...] = outputs.shape
         if context.action_features is None:
             check_shape("the module's output", outputs, (len(context), self.spec.actions or "K"))
-            return Context(inputs[-1])
-        return Context(action_features=inputs[-1].reshape(*outputs.shape, -1))
+            shape = shape[:1]
+        inputs = [given.reshape(-1, self._size) for _, given in calls if given is not None]
+        if not calls or calls[-1][1] is None or sum(map(len, inputs)) != math.prod(shape):
+            raise ValueError(
+                "module: expected the nn.Linear that it defines last to run last, and once, "
+                f"got {calls[-1][0] if calls else 'none'} last"
+            )
+        hidden = torch.cat(inputs).view(*shape, self._size)
+        check_finite("the module's last hidden layer", hidden)
+        return hidden
 
-    def _last_layer(self) -> nn.Linear:
-        layers = [layer for layer in self.network.modules() if isinstance(layer, nn.Linear)]
-        if not layers:
-            raise ValueError("module: expected one that ends in an nn.Linear, got one with none")
-        return layers[-1]
+    def _note(self, calls: list, layer: nn.Module, arguments: tuple[Tensor, ...]) -> None:
+        calls.append((layer, arguments[0] if layer is self._linear[-1] else None))

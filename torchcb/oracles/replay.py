@@ -1,18 +1,21 @@
 """A bounded memory of recent rows."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
-from torchcb.core import Stateful
+from torchcb.core import Float64
 from torchcb.core.checks import check_count
 
 MAX_BYTES = 2**30
 
 
-class Replay(Stateful):
+class Replay(Float64):
     """The latest rows of some named columns, in a ring that grows as it fills.
 
-    It holds `capacity` rows, or as many as fit in 1 GiB if that is fewer.
+    It holds `capacity` rows, or as many as fit in 1 GiB if that is fewer. Each column keeps
+    the dtype of its first rows.
     """
 
     count: int
@@ -28,29 +31,65 @@ class Replay(Stateful):
         return min(self.count, len(self._buffers[self.columns[0]]))  # type: ignore[arg-type]
 
     def __getitem__(self, rows: Tensor | slice) -> list[Tensor]:
-        return [getattr(self, name)[: len(self)][rows] for name in self.columns]
-
-    def add(self, *batch: Tensor) -> None:
-        """Store one (B, ...) tensor for each column, over the oldest rows once full."""
         stores = [getattr(self, name) for name in self.columns]
-        for name, store, rows in zip(self.columns, stores, batch, strict=True):
-            if self.count and _kind(store) != _kind(rows):
-                raise ValueError(f"{name}: expected {_kind(store)} as before, got {_kind(rows)}")
-        row_bytes = sum(rows[0].nbytes for rows in batch)
+        if isinstance(rows, slice):
+            return [store[: len(self)][rows] for store in stores]
+        return [store.index_select(0, rows) for store in stores]
+
+    @property
+    def width(self) -> int:
+        """The numbers in one row."""
+        return sum(getattr(self, name).shape[1:].numel() for name in self.columns)
+
+    def latest(self, count: int) -> Tensor:
+        """The places of the last `count` rows, or of all that remain of them, oldest first."""
+        size, device = len(self), getattr(self, self.columns[0]).device
+        return torch.arange(self.count - min(count, size), self.count, device=device) % max(size, 1)
+
+    def add(self, *batch: Tensor) -> Callable[[], None]:
+        """Store one (B, ...) tensor for each column, over the oldest rows once full.
+
+        Returns a function that takes this call back.
+        """
+        count, before = self.count, [getattr(self, name) for name in self.columns]
+        for name, store, rows in zip(self.columns, before, batch, strict=True):
+            if count and _kind(store) != _kind(rows):
+                raise ValueError(
+                    f"{name}: expected {_describe(store)} as before, got {_describe(rows)}"
+                )
+        row_bytes = sum(rows.nbytes // len(rows) for rows in (before if count else batch))
         limit = max(1, min(self.capacity, MAX_BYTES // row_bytes))
-        total = self.count + len(batch[0])
+        if count > len(before[0]):  # a ring that has wrapped keeps its length, whatever its dtype
+            limit = len(before[0])
+        limit, total = max(limit, len(before[0])), count + len(batch[0])
         kept = min(len(batch[0]), limit)
         places = torch.arange(total - kept, total, device=batch[0].device) % limit
-        for name, store, rows in zip(self.columns, stores, batch, strict=True):
+        replaced = []
+        for name, store, rows in zip(self.columns, before, batch, strict=True):
             if len(store) < min(total, limit):
-                grown = rows.new_zeros(min(2 * total, limit), *rows.shape[1:])
-                if self.count:
+                grown = (store if count else rows).new_zeros(min(2 * total, limit), *rows.shape[1:])
+                if count:
                     grown[: len(store)] = store
                 setattr(self, name, store := grown)
-            store[places] = rows[-kept:].to(store.dtype)
+            else:
+                replaced.append((store, store.index_select(0, places)))
+            store.index_copy_(0, places, rows[-kept:].to(store.dtype))
         self.count = total
 
+        def undo() -> None:
+            for store, rows in replaced:
+                store.index_copy_(0, places, rows)
+            for name, store in zip(self.columns, before, strict=True):
+                setattr(self, name, store)
+            self.count = count
 
-def _kind(rows: Tensor) -> str:
-    numbers = "floats" if rows.is_floating_point() else rows.dtype
-    return f"rows of {numbers} with shape {tuple(rows.shape[1:])}"
+        return undo
+
+
+def _kind(rows: Tensor) -> tuple[object, torch.Size]:
+    return "floats" if rows.is_floating_point() else rows.dtype, rows.shape[1:]
+
+
+def _describe(rows: Tensor) -> str:
+    numbers, shape = _kind(rows)
+    return f"rows of {numbers} with shape {tuple(shape)}"
