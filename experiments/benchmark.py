@@ -2,6 +2,7 @@
 
 python experiments/benchmark.py
 python experiments/benchmark.py peers startup
+python experiments/benchmark.py rows train --only LinUCB Kernel
 """
 
 import argparse
@@ -10,13 +11,20 @@ import time
 from pathlib import Path
 
 import torch
-from benchmarks import peers, startup
+from benchmarks import files, peers, playing, startup
 from benchmarks.options import Options
 
 SECTIONS = {
     "peers": peers.one_decision,
     "tables": peers.default_agent,
     "startup": startup.startup,
+    "rows": playing.one_row,
+    "batches": playing.batches,
+    "train": playing.train,
+    "envs": playing.environments,
+    "readers": files.readers,
+    "logs": files.logs,
+    "estimators": files.formulas,
 }
 
 
@@ -31,6 +39,7 @@ def main() -> None:
     add("--only", nargs="+", default=(), metavar="SUBJECT", help="time these subjects alone")
     add("--scale", type=float, default=1.0, help="multiplies the rounds, rows and repeats")
     add("--patience", type=float, default=1.0, help="multiplies the time that a cell may take")
+    add("--workers", type=int, default=2, help="the cells of a grid that run at once")
     add("--tables", nargs="+", default=(), type=Path, metavar="FILE", help="in place of digits")
     arguments = vars(parser.parse_args())
     sections, options = arguments.pop("sections") or SECTIONS, Options(**arguments)

@@ -12,12 +12,14 @@ class Options:
         only: The names of the subjects; all of them if it is empty.
         scale: Multiplies the counts of rounds, rows and repeats.
         patience: Multiplies the time that a cell may take.
+        workers: The number of a grid's cells that run at once.
         tables: Files for the section "tables".
     """
 
     only: tuple[str, ...] = ()
     scale: float = 1.0
     patience: float = 1.0
+    workers: int = 2
     tables: tuple[Path, ...] = ()
 
     def count(self, usual: int) -> int:
