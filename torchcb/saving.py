@@ -12,7 +12,8 @@ from torchcb.core.files import replacing
 from torchcb.data import Schema
 from torchcb.recipes import build, describe
 
-FORMAT = 1
+#: Format 1 kept least squares as Cholesky factors, which `LeastSquares` converts as it loads.
+FORMAT = 2
 
 
 def save(agent: nn.Module, path: str | PathLike[str]) -> None:
@@ -80,6 +81,6 @@ def read(path: Path) -> dict[str, Any]:
             raise ValueError(f"path: {path} is damaged, or torchcb did not write it") from error
     if not isinstance(saved, dict) or "format" not in saved:
         raise ValueError(f"path: torchcb did not write {path}")
-    if saved["format"] != FORMAT:
+    if saved["format"] not in range(1, FORMAT + 1):
         raise ValueError(f"path: {path} has format {saved['format']}; it needs a newer torchcb")
     return saved

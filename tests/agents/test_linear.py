@@ -82,8 +82,8 @@ def test_the_ellipsoid_holds_theta_in_every_round(stream):
         x = torch.randn(runs, 2, generator=stream).double()
         gained += fit.leverage(x).diagonal().log1p()
         y = x @ theta + torch.randn(runs, generator=stream)
-        fit.add(x, y[:, None], torch.arange(runs))
-        distance = (fit.factor.mT @ (fit.solution - theta[:, None])).norm(dim=(1, 2))
+        fit.add(x, y[:, None], model=torch.arange(runs))
+        distance = torch.linalg.solve(fit.root, fit.solution - theta[:, None]).norm(dim=(1, 2))
         inside &= distance <= confidence_radius(fit.log_determinant(), 1, 1, 1, 0.05)
     torch.testing.assert_close(fit.log_determinant(), gained)
     assert inside.sum() >= 95

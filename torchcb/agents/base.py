@@ -1,13 +1,13 @@
 """The interface of an agent, and the checking and sampling that all agents share."""
 
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from torchcb.agents.exploration import with_floor
-from torchcb.core import Context, Decision, Spec, Stateful, generator, pick, sample, seeded
+from torchcb.core import Context, Decision, Part, Spec, Stateful, generator, pick, sample, seeded
 from torchcb.core.checks import check_number, check_range, check_rows, check_seed, check_shape
 from torchcb.core.inputs import build_context, check_context, check_reward, check_spec
 
@@ -38,7 +38,7 @@ class Agent(Stateful):
     rounds: int
     learned: int
     updates: int
-    anchor: Tensor
+    anchor = Part()
 
     def __init__(self, spec: Spec | None = None, seed: int = 0, floor: float = 0.0) -> None:
         super().__init__()
@@ -83,8 +83,7 @@ class Agent(Stateful):
             mask: (K,) or (B, K) booleans, True where an action is allowed.
             choices: (B, d, m), for a product context.
         """
-        # Tensors made in inference mode could not be trained on later.
-        with torch.inference_mode(False), torch.no_grad(), self._fork("act", self.rounds):
+        with self._isolated("act", self.rounds):
             decision = self.decide(self._context(x, action_features, mask, choices))
         self.rounds += len(decision)
         return decision
@@ -94,23 +93,22 @@ class Agent(Stateful):
     ) -> Tensor:
         """The (B, K) probabilities with which `act` would play. Changes no state."""
         context = self._context(x, action_features, mask, choices)
-        with torch.no_grad(), self._fork("act", self.rounds):
+        with self._isolated("act", self.rounds):
             return self.floored(context, self._checked_policy(context))
 
     def learn(self, decision: Decision, reward: Any) -> None:
         """Learn from the (B,) rewards of any earlier decision."""
         if not isinstance(decision, Decision):
             raise ValueError(f"decision: expected what act returned, got {decision!r:.60}")
-        if decision.action.device != self.device:
-            decision = decision.to(self.device)
+        if decision.action.device != (device := self.device):
+            decision = decision.to(device)
         check_context(decision.context, self.spec)
         least = torch.finfo(decision.propensity.dtype).tiny
         check_range("propensity", decision.propensity, least, 1, "a probability above 0")
-        # Training must work under the caller's no_grad or inference_mode.
-        with torch.inference_mode(False), torch.enable_grad(), self._fork("learn", self.learned):
+        with self._isolated("learn", self.learned):
             reward = check_reward(reward, decision.context)
-            changed = len(reward) > 0 and self.update(decision, reward)
-        self.learned += len(reward)
+            changed = reward.shape[0] > 0 and self.update(decision, reward)
+        self.learned += reward.shape[0]
         self.updates += changed is not False
 
     def draw(self, context: Context, probs: Tensor, **extras: Tensor) -> Decision:
@@ -169,6 +167,17 @@ class Agent(Stateful):
         if not len(context):
             raise ValueError("x: expected at least one row, got none")
         return context
+
+    def _isolated(self, role: str, count: int) -> AbstractContextManager:
+        """Gradients for learning alone, whatever the caller's mode, and a fork if it needs one."""
+        if not (self.needs_fork or torch.is_inference_mode_enabled()):
+            return torch.set_grad_enabled(role == "learn")
+        modes = ExitStack()
+        # Tensors made in inference mode could not be trained on later.
+        modes.enter_context(torch.inference_mode(False))
+        modes.enter_context(torch.set_grad_enabled(role == "learn"))
+        modes.enter_context(self._fork(role, count))
+        return modes
 
     def _fork(self, role: str, count: int) -> AbstractContextManager:
         if self.needs_fork:

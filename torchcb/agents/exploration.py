@@ -4,6 +4,8 @@ A mask is (B, K), True where an action is allowed. Masked actions get exactly 0 
 count in K.
 """
 
+import sys
+
 import torch
 from torch import Tensor
 from torch.nn.functional import normalize
@@ -23,13 +25,12 @@ def inverse_gap_weighting(
     `gamma` is finite and not negative: one number, or (B,) of them.
     """
     gap = gaps(scores, mask)
-    best = 1 - gap.sign()
     rate = gamma.unsqueeze(-1) if isinstance(gamma, Tensor) else gamma
-    probs = (rate * gap + count_allowed(scores, mask)).reciprocal_()
+    probs = (rate * gap).add_(count_allowed(scores, mask)).reciprocal_()
     if mask is not None:
         probs = probs.where(mask, 0)
     # Each best action has 1 / K so far.
-    rest = 1 - probs.sum(-1, keepdim=True)
+    best, rest = gap.eq_(0.0), torch.rsub(probs.sum(-1, keepdim=True), 1.0)
     return probs.addcmul_(best, rest / best.sum(-1, keepdim=True))
 
 
@@ -105,7 +106,7 @@ def gaps(scores: Tensor, mask: Tensor | None = None) -> Tensor:
     """How far each score is below the best allowed one. A masked action's gap is vast."""
     scores = masked(scores, mask)
     # Gaps stay finite so that gamma = 0 times any of them is 0.
-    return (scores.amax(-1, keepdim=True) - scores).clamp_max_(torch.finfo(torch.float64).max)
+    return (scores.amax(-1, keepdim=True) - scores).clamp_max_(sys.float_info.max)
 
 
 def masked(scores: Tensor, mask: Tensor | None) -> Tensor:

@@ -1,11 +1,13 @@
 """What the agents over a regression oracle share."""
 
+import sys
+
 import torch
 from torch import Tensor
 
 from torchcb.agents.base import Agent
-from torchcb.core import Context, Decision, Spec
-from torchcb.core.checks import check_finite, check_shape
+from torchcb.core import Context, Decision, Part, Spec
+from torchcb.core.checks import check_finite, check_range, check_shape
 from torchcb.oracles import Oracle
 from torchcb.oracles.calls import predict, teach
 from torchcb.oracles.scales import RewardScale
@@ -25,6 +27,8 @@ class RegressionAgent(Agent):
     Attributes:
         rewards: The range and the standard deviation of the rewards so far.
     """
+
+    oracle, rewards = Part(), Part()
 
     def __init__(
         self, oracle: Oracle, floor: float = 0.0, spec: Spec | None = None, seed: int = 0
@@ -75,10 +79,15 @@ class RegressionAgent(Agent):
 
     def _checked(self, what: str, values: Tensor, context: Context) -> Tensor:
         name = f"{type(self.oracle).__name__}'s {what}"
+        if not isinstance(values, Tensor):
+            raise ValueError(f"{name}: expected a tensor, got {values!r:.60}")
         check_shape(name, values, (len(context), self.count_actions(context)))
         # A copy, since an oracle may return a view of state that it later changes.
-        values = values.to(torch.float64, copy=True)
+        values = values.clone() if values.dtype == torch.float64 else values.double()
         if context.mask is not None:
             values.masked_fill_(~context.mask, 0)
-        check_finite(name, values)
+        if what == "width":
+            check_range(name, values, 0, sys.float_info.max, "finite numbers, none negative")
+        else:
+            check_finite(name, values)
         return values

@@ -4,7 +4,6 @@ import math
 from collections.abc import Callable
 from typing import Literal
 
-import torch
 from torch import Tensor
 
 from torchcb.agents.exploration import count_allowed, inverse_gap_weighting
@@ -68,6 +67,8 @@ class SquareCB(RegressionAgent):
         super().__init__(oracle, floor, spec, seed)
         self.needs_fork |= callable(gamma)
         self.gamma, self.oracle_regret = gamma, oracle_regret
+        if oracle_regret is not None:
+            self.oracle_regret = check_number("oracle_regret", oracle_regret)
         if gamma_scale is None:
             gamma_scale = oracle.suggested_gamma_scale
         self.gamma_scale = check_number("gamma_scale", gamma_scale, above=True)
@@ -103,8 +104,11 @@ class SquareCB(RegressionAgent):
         else:
             scores = predictions = self.predictions(context)
         gamma = self._gamma(count_allowed(scores, context.mask))
-        gamma = torch.as_tensor(gamma, dtype=torch.float64, device=context.device).view(-1)
-        extras = {"predictions": predictions, "scores": scores, "gamma": gamma.expand(len(context))}
+        if isinstance(gamma, Tensor):  # under a mask, each row has its own K
+            gamma = each = gamma.view(-1)
+        else:
+            each = scores.new_full((len(context),), gamma)
+        extras = {"predictions": predictions, "scores": scores, "gamma": each}
         return inverse_gap_weighting(scores, gamma, context.mask), extras
 
     def _gamma(self, actions: int | Tensor) -> float | Tensor:

@@ -2,12 +2,13 @@
 
 from torchcb.core.randomness import generator, sample, seeded
 from torchcb.core.records import Context, Decision, Spec, pick
-from torchcb.core.state import Float64, Stateful
+from torchcb.core.state import Float64, Part, Stateful
 
 __all__ = [
     "Context",
     "Decision",
     "Float64",
+    "Part",
     "Spec",
     "Stateful",
     "generator",

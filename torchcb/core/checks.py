@@ -10,7 +10,13 @@ import torch
 from torch import Tensor
 
 
-def as_tensor(name: str, value: Any, device: torch.device | str, copy: bool = False) -> Tensor:
+def as_tensor(
+    name: str,
+    value: Any,
+    device: torch.device | str,
+    copy: bool = False,
+    dtype: torch.dtype | None = None,
+) -> Tensor:
     """`value` as a real tensor on `device`, detached from any graph."""
     if not isinstance(value, Tensor):
         try:
@@ -24,7 +30,11 @@ def as_tensor(name: str, value: Any, device: torch.device | str, copy: bool = Fa
             ) from error
     if value.is_complex():
         raise ValueError(f"{name}: expected real numbers, got {value.dtype}")
-    return value.detach().to(device, copy=copy)
+    if value.requires_grad:
+        value = value.detach()
+    if value.device == device and dtype in (None, value.dtype):
+        return value.clone() if copy else value
+    return value.to(device, dtype, copy=copy)
 
 
 def check_shape(name: str, value: Tensor, expected: Sequence[int | str]) -> None:
@@ -48,8 +58,15 @@ def check_rows(name: str, value: Tensor, valid: Tensor, expected: str) -> None:
 
 
 def check_range(name: str, value: Tensor, low: float, high: float, expected: str) -> None:
-    if not torch.equal(within := value.clamp(low, high), value):
-        check_rows(name, value, within == value, expected)
+    least, most = extremes(value) if value.numel() else (low, high)
+    if not low <= least <= most <= high:
+        check_rows(name, value, (low <= value) & (value <= high), expected)
+
+
+def extremes(value: Tensor) -> tuple[float, float]:
+    """The least and the greatest entry; NaN if there is one."""
+    least, most = (value, value) if value.numel() == 1 else value.aminmax()
+    return least.item(), most.item()
 
 
 def check_finite(name: str, value: Tensor) -> None:

@@ -8,6 +8,10 @@ from torch import Tensor
 from torchcb.core.checks import as_tensor, check_finite, check_range, check_rows, check_shape
 from torchcb.core.records import Context, Spec
 
+PARTS = ("x", "action_features", "mask", "choices")
+#: With this many axes, a part has no B axis and serves all the rounds.
+SHARED_AXES = {"action_features": 2, "mask": 1}
+
 
 def build_context(
     x: Any,
@@ -19,24 +23,21 @@ def build_context(
     device: torch.device,
 ) -> Context:
     """A Context that owns copies of its parts. Shared action features and masks gain a B axis."""
-    given = {"x": x, "action_features": action_features, "mask": mask, "choices": choices}
-    parts = {
-        name: as_tensor(name, part, device, copy=True)
-        for name, part in given.items()
-        if part is not None
-    }
+    parts, shared, size = {}, [], None
+    for name, given in zip(PARTS, (x, action_features, mask, choices), strict=True):
+        if given is None:
+            continue
+        parts[name] = part = as_tensor(name, given, device, copy=True)
+        if not part.ndim:
+            raise ValueError(f"{name}: expected shape (B, ...), got a single number")
+        check_finite(name, part)
+        if part.ndim == SHARED_AXES.get(name):
+            shared.append(name)
+        elif size is None:
+            size = part.shape[0]
     if not parts:
         raise ValueError("x: expected x, action_features or mask, got none of them")
-    if "x" in parts and parts["x"].ndim == 0:
-        raise ValueError("x: expected shape (B, ...), got a single number")
-    shared = [
-        name
-        for name, axes in (("action_features", 2), ("mask", 1))
-        if name in parts and parts[name].ndim == axes
-    ]
-    size = next((len(part) for name, part in parts.items() if name not in shared and part.ndim), 1)
-    for name, part in parts.items():
-        check_finite(name, part)
+    size = 1 if size is None else size
     for name in shared:
         parts[name] = parts[name].expand(size, *parts[name].shape)
     return Context(**parts, round=torch.arange(first_round, first_round + size, device=device))
@@ -49,20 +50,17 @@ def check_spec(spec: Any, required: bool = True) -> None:
 
 def check_context(context: Context, spec: Spec | None) -> None:
     """Check that the parts of a context fit each other and, if there is one, the spec."""
-    size = len(context)
+    size, x = context.round.shape[0], context.x
     actions: int | str = "K"
     features: int | str = "d'"
     if spec is not None:
         actions, features = spec.actions or actions, spec.action_features
-        for name, wanted in (
-            ("action_features", spec.action_features),
-            ("choices", spec.coordinates),
-        ):
-            if (getattr(context, name) is None) == bool(wanted):
-                expected, got = ("some", "none") if wanted else ("none", "some")
-                raise ValueError(f"{name}: expected {expected} for {spec}, got {got}")
-        if context.x is not None:
-            check_shape("x", context.x, (size if context.x.ndim > 1 else "B", *spec.shape))
+        if (context.action_features is None) == (spec.action_features > 0):
+            raise _mismatch("action_features", spec.action_features, spec)
+        if (context.choices is None) == (spec.coordinates > 0):
+            raise _mismatch("choices", spec.coordinates, spec)
+        if x is not None:
+            check_shape("x", x, (size if x.ndim > 1 else "B", *spec.shape))
         elif spec.size:
             raise ValueError(f"x: expected rows of shape {spec.shape}, got none")
         if context.choices is not None:
@@ -79,10 +77,15 @@ def check_context(context: Context, spec: Spec | None) -> None:
         check_rows("mask", context.mask, context.mask.any(1), "at least one allowed action")
 
 
-def check_reward(reward: Any, context: Context) -> Tensor:
+def _mismatch(name: str, wanted: int, spec: Spec) -> ValueError:
+    expected, got = ("some", "none") if wanted else ("none", "some")
+    return ValueError(f"{name}: expected {expected} for {spec}, got {got}")
+
+
+def check_reward(reward: Any, context: Context, copy: bool = True) -> Tensor:
     """One finite float64 reward for each round of the context."""
-    checked = as_tensor("reward", reward, context.device, copy=True).double()
-    check_shape("reward", checked, (len(context),))
+    checked = as_tensor("reward", reward, context.round.device, copy, torch.float64)
+    check_shape("reward", checked, context.round.shape)
     check_range("reward", checked, -1e100, 1e100, "finite numbers, of size at most 1e100")
     return checked
 

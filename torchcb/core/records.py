@@ -173,6 +173,16 @@ def pick(values: Tensor, action: Tensor) -> Tensor:
     return values[torch.arange(len(action), device=action.device), action]
 
 
+def group_rows(rows: Tensor, owner: Tensor | None) -> dict[int, Tensor]:
+    """The (B, ...) rows, in order, under each of their (B,) owners. With none, all are 0's."""
+    if owner is None or owner.shape[0] == 1:
+        return {0 if owner is None else int(owner.item()): rows}
+    ordered, order = owner.sort(stable=True)
+    owners, counts = torch.unique_consecutive(ordered, return_counts=True)
+    groups = rows.index_select(0, order).split_with_sizes(counts.tolist())
+    return dict(zip(owners.tolist(), groups, strict=True))
+
+
 def take(part: Tensor | None, rows: Rows) -> Tensor | None:
     return None if part is None else part[rows]
 

@@ -11,6 +11,25 @@ from torch.optim import Optimizer
 PLAIN = {int, float, bool, str, type(None)}
 
 
+class Part:
+    """Declares a submodule or a buffer that is read in every round.
+
+    It is found in the same place, without the failed look-up that costs nn.Module as much as a
+    small tensor operation.
+    """
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self.name = name
+
+    def __get__(self, module: Any, owner: type | None = None) -> Any:
+        if module is None:
+            return self
+        for parts in (module._buffers, module._modules):
+            if self.name in parts:
+                return parts[self.name]
+        raise AttributeError(self.name)
+
+
 class Stateful(nn.Module):
     """A module that continues exactly from its `state_dict`, a flat dict of tensors.
 
@@ -32,8 +51,8 @@ class Stateful(nn.Module):
         else:
             super().__setattr__(name, value)
 
-    def register_number(self, name: str, value: float) -> None:
-        """Keep a Python int or float, such as a counter, in the state."""
+    def register_number(self, name: str, value: float | list[float]) -> None:
+        """Keep a Python int or float, such as a counter, or a list of floats, in the state."""
         setattr(self, name, value)
         self._numbers += [name] * (name not in self._numbers)
 
@@ -76,7 +95,7 @@ class Stateful(nn.Module):
             elif name in streams:
                 streams[name].set_state(state.pop(prefix + name).cpu().clone())
             else:
-                setattr(self, name, state.pop(prefix + name).item())
+                setattr(self, name, state.pop(prefix + name).tolist())
         for name, optimizer in self._attributes(Optimizer).items():
             start = f"{prefix}{name}."
             keys = [key for key in state if key.startswith(start)]
@@ -108,7 +127,7 @@ def _boxed(value: Any) -> Tensor:
     if isinstance(value, Tensor):
         return value
     return torch.tensor(
-        value, dtype=torch.float64 if isinstance(value, float) else None, device="cpu"
+        value, dtype=torch.float64 if isinstance(value, float | list) else None, device="cpu"
     )
 
 

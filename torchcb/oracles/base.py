@@ -69,7 +69,7 @@ class Oracle(Stateful):
         if context.x is not None:
             check_finite("x", context.x)
         check_action(action, len(context), actions)
-        return check_reward(reward, context)
+        return check_reward(reward, context, copy=False)
 
 
 def require_scorable(name: str, spec: Spec) -> None:

@@ -1,18 +1,22 @@
 """The one least-squares implementation, under every linear oracle and learner."""
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from torchcb.core import Float64
+from torchcb.core import Float64, Part
 from torchcb.core.checks import check_number
+from torchcb.core.memory import check_memory
+from torchcb.core.records import group_rows
 from torchcb.oracles.forgetting import check_half_life, recency
 
 #: The diagonal grows by this fraction, so that huge collinear columns cannot round the
 #: penalty away and leave the matrix singular.
 JITTER = 1e-12
-MAX_BYTES = 2**32
+#: Absorbing a row magnifies rounding by the root of its leverage. More than this needs a refit.
+MAX_LEVERAGE = 1e6
 TILE = 2**20
 
 
@@ -20,14 +24,16 @@ class LeastSquares(Float64):
     """M independent ridge regressions of d features on T targets, in float64.
 
     Model m keeps V = penalty I + sum x x' and b = sum x y' over its own rows, and
-    `solution[m]` is V^-1 b. V is factorised afresh at each update, so errors do not build up.
+    `solution[m]` is V^-1 b. Many rows refit it from those sums, at a cost of d^3. A few are
+    absorbed for d^2 each, and the models take turns to be refitted, so errors do not build up.
     With a `half_life`, each row is weighted by its `recency`. The penalty never fades.
     """
 
-    gram: Tensor  # (M, d, d), without the penalty
-    moment: Tensor  # (M, d, T)
-    factor: Tensor  # (M, d, d), the lower Cholesky factor of V
-    solution: Tensor  # (M, d, T)
+    sums = Part()  # (M, d, d + T): sum x x' beside sum x y'
+    root = Part()  # (M, d, d): an S with S S' = V^-1
+    solution = Part()  # (M, d, T)
+    information: list[float]  # as in `log_determinant`
+    absorbed: int  # how many times rows were learned without a refit
     latest: float  # with a half-life, the last round of any row
 
     def __init__(
@@ -42,92 +48,158 @@ class LeastSquares(Float64):
         self.features, self.models, self.targets = features, models, targets
         self.penalty = check_number("penalty", penalty, above=True)
         self.half_life = check_half_life(half_life)
+        request = f"{models:,} least-squares models of {features:,} features"
+        check_memory("features", request, 32 * models * features**2)  # half of it is for refits
         if half_life:
             self.register_number("latest", -math.inf)
-        if (size := 16 * models * features**2) > MAX_BYTES:
-            raise ValueError(
-                f"features: {models} least-squares models of {features} features need "
-                f"{size / 2**30:.1f} GiB, over the limit of {MAX_BYTES // 2**30} GiB"
-            )
+        self.register_number("information", [0.0] * models)
+        self.register_number("absorbed", 0)
         identity = torch.eye(features, dtype=torch.float64).repeat(models, 1, 1)
-        self.register_buffer("gram", torch.zeros_like(identity))
-        self.register_buffer("moment", identity.new_zeros(models, features, targets))
-        self.register_buffer("factor", identity.mul_(self.penalty**0.5))
-        self.register_buffer("solution", torch.zeros_like(self.moment))
+        self.register_buffer("sums", identity.new_zeros(models, features, features + targets))
+        self.register_buffer("root", identity.mul_(self.penalty**-0.5))
+        self.register_buffer("solution", identity.new_zeros(models, features, targets))
 
     def add(
         self,
-        x: Tensor,
-        y: Tensor,
+        *columns: Tensor,
         model: Tensor | None = None,
         jitter: float = JITTER,
         rounds: Tensor | None = None,
     ) -> None:
-        """Learn from rows x (B, d) with targets y (B, T). `model` (B,) says whose each is.
+        """Learn from B rows.
 
-        V's diagonal grows by the fraction `jitter`, a penalty that no column's unit affects.
-        A half-life needs the (B,) `rounds` in which the rows were decided.
+        Args:
+            columns: Blocks (B, ...) that make up, side by side, the d features and the T targets.
+            model: (B,) whose each row is.
+            jitter: V's diagonal grows by this fraction, a penalty that no column's unit affects.
+            rounds: (B,) when each row was decided, which a half-life needs.
         """
-        d, width = self.features, self.features + self.targets
-        # Matrix products run up to twice as fast on a multiple of four columns.
-        rows = torch.cat([x, y.double(), self.gram.new_zeros(y.shape[0], -width % 4)], 1)
+        rows = torch.cat([block.double() for block in columns], 1)
         if self.half_life:
-            if rounds is None:
-                raise ValueError("rounds: expected each row's, for the half_life, got none")
-            latest = max(self.latest, float(rounds.max()))
-            rows *= recency(rounds, latest, self.half_life).sqrt_().unsqueeze(1)
-        groups: tuple[Tensor, ...]
-        if model is None:
-            touched, groups = rows.new_zeros(1, dtype=torch.int64), (rows,)
-        else:
-            ordered, order = model.sort(stable=True)
-            touched, counts = torch.unique_consecutive(ordered, return_counts=True)
-            groups = rows.index_select(0, order).split_with_sizes(counts.tolist())
-        products = torch.stack([torch.mm(group.t(), group) for group in groups])
-        if self.half_life:  # every model ages, whether or not it has new rows
-            kept = 2 ** ((self.latest - latest) / self.half_life)
-            gram = (kept * self.gram).index_add_(0, touched, products[:, :d, :d])
-            moment = (kept * self.moment).index_add_(0, touched, products[:, :d, d:width])
-            touched = torch.arange(self.models, device=touched.device)
-        else:
-            gram = self.gram.index_select(0, touched).add_(products[:, :d, :d])
-            moment = self.moment.index_select(0, touched).add_(products[:, :d, d:width])
-        if not (math.isfinite(products.sum()) and self._solve(touched, gram, moment, jitter)):
-            raise ValueError(
-                f"x: expected numbers whose squares float64 can add up, got {rows.abs().max():.3g}"
-            )
-        if self.half_life:
-            self.latest = latest
+            self._add_and_forget(rows, model, jitter, rounds, self.half_life)
+            return
+        groups = group_rows(rows, model)
+        if jitter == JITTER and (few := self._few(rows)):
+            groups = {
+                index: group
+                for index, group in groups.items()
+                if group.shape[0] > few or not self._absorb(index, group)
+            }
+        if groups:
+            touched, sums = self._sum(groups)
+            sums += self.sums.index_select(0, touched)
+            if not self._refit(touched, sums, jitter):
+                raise _overflow(rows)
 
     def change_basis(self, matrix: Tensor) -> None:
         """Refit as if each row so far had been `matrix` (d, d) times what it was."""
+        gram, moment = (matrix @ self.sums).split([self.features, self.targets], 2)
         every = torch.arange(self.models, device=matrix.device)
-        if not self._solve(every, matrix @ self.gram @ matrix.T, matrix @ self.moment, JITTER):
+        if not self._refit(every, torch.cat([gram @ matrix.T, moment], 2)):
             raise ValueError(f"matrix: expected modest numbers, got {matrix.abs().max():.3g}")
-
-    def _solve(self, touched: Tensor, gram: Tensor, moment: Tensor, jitter: float) -> bool:
-        """Give these models new sums. If one cannot be factorised, change none and say False."""
-        matrix = gram.clone()
-        matrix.diagonal(dim1=1, dim2=2).mul_(1 + jitter).add_(self.penalty)
-        factor, failed = torch.linalg.cholesky_ex(matrix)
-        if failed.any():
-            return False
-        self.solution.index_copy_(0, touched, torch.cholesky_solve(moment, factor))
-        self.gram.index_copy_(0, touched, gram)
-        self.moment.index_copy_(0, touched, moment)
-        self.factor.index_copy_(0, touched, factor)
-        return True
 
     def leverage(self, x: Tensor) -> Tensor:
         """x' V^-1 x under every model: (B, d) -> (B, M)."""
         tiles = x.double().split(max(64, TILE // (self.models * self.features)))
-        whitened = (torch.linalg.solve_triangular(self.factor, t.T, upper=False) for t in tiles)
-        return torch.cat([tile.square_().sum(1).T for tile in whitened])
+        whitened = (torch.bmm(tile.expand(self.models, -1, -1), self.root) for tile in tiles)
+        return torch.cat([tile.square_().sum(2).T for tile in whitened])
 
     def spread(self, normal: Tensor) -> Tensor:
         """Turn standard normal draws (M, d, S) into draws from N(0, V^-1)."""
-        return torch.linalg.solve_triangular(self.factor.mT, normal, upper=True)
+        return self.root @ normal
 
     def log_determinant(self) -> Tensor:
         """(M,) log det(V / penalty), the information that each model has gained."""
-        return 2 * (self.factor.diagonal(dim1=1, dim2=2) / self.penalty**0.5).log().sum(1)
+        return self.root.new_tensor(self.information)
+
+    def _few(self, rows: Tensor) -> int:
+        """The most rows of one model that are cheaper to absorb than to refit it for."""
+        if rows.shape[0] == 1:
+            return 1
+        # Rows that a refit might refuse go to it together, so that none of them is learned.
+        return self.features // 8 if self.features >= 100 and rows.norm() < 1e100 else 0
+
+    def _add_and_forget(
+        self, rows: Tensor, model: Tensor | None, jitter: float, rounds: Tensor | None, life: float
+    ) -> None:
+        """Every model ages, whether or not it has new rows."""
+        if rounds is None:
+            raise ValueError("rounds: expected each row's, for the half_life, got none")
+        latest = max(self.latest, float(rounds.max()))
+        rows *= recency(rounds, latest, life).sqrt_().unsqueeze(1)
+        kept = self.sums * 2 ** ((self.latest - latest) / life)
+        every = torch.arange(self.models, device=rows.device)
+        if not self._refit(every, kept.index_add_(0, *self._sum(group_rows(rows, model))), jitter):
+            raise _overflow(rows)
+        self.latest = latest
+
+    def _sum(self, groups: dict[int, Tensor]) -> tuple[Tensor, Tensor]:
+        """The models that have rows, and what the rows add to their sums."""
+        products = torch.stack([torch.mm(rows.t(), rows) for rows in groups.values()])
+        touched = torch.tensor(list(groups), device=products.device)
+        return touched, products[:, : self.features, : self.features + self.targets]
+
+    def _refit(self, touched: Tensor, sums: Tensor, jitter: float = JITTER) -> bool:
+        """Give these models new sums. If one cannot be factorised, change none and say False."""
+        gram, moment = sums.split_with_sizes([self.features, self.targets], 2)
+        matrix = gram.clone()
+        matrix.diagonal(dim1=1, dim2=2).mul_(1 + jitter).add_(self.penalty)
+        factor, failed = torch.linalg.cholesky_ex(matrix)
+        if failed.any() or not math.isfinite(sums.sum()):
+            return False
+        root, information = self._invert(factor)
+        self.sums.index_copy_(0, touched, sums)
+        self.root.index_copy_(0, touched, root)
+        self.solution.index_copy_(0, touched, torch.cholesky_solve(moment, factor))
+        for index, value in zip(touched.tolist(), information.tolist(), strict=True):
+            self.information[index] = value
+        return True
+
+    def _invert(self, factor: Tensor) -> tuple[Tensor, Tensor]:
+        """The roots and the information that go with the Cholesky factors of some models' V."""
+        identity = torch.eye(self.features, dtype=factor.dtype, device=factor.device)
+        information = (factor.diagonal(dim1=1, dim2=2).square() / self.penalty).log_().sum(1)
+        return torch.linalg.solve_triangular(factor, identity, upper=False).mT, information
+
+    def _absorb(self, index: int, rows: Tensor) -> bool:
+        """Learn a model's few rows by Potter's square-root update, unless they need a refit."""
+        root, solution = self.root[index], self.solution[index]
+        x, y = rows.split_with_sizes([self.features, self.targets], 1)
+        whitened, error = torch.mm(x, root), torch.addmm(y, x, solution, alpha=-1)
+        across = whitened.t()
+        overlap = torch.mm(whitened, across)  # x V^-1 x'
+        if rows.shape[0] == 1:
+            leverage: Any = overlap.item()
+            if not leverage < MAX_LEVERAGE:
+                return False
+            information = math.log1p(leverage)
+        else:  # some rotation of the rows has no overlap, so each can be learned alone
+            if not overlap.trace() < MAX_LEVERAGE:
+                return False
+            leverage, rotation = torch.linalg.eigh(overlap)
+            whitened, error = rotation.T @ whitened, rotation.T @ error
+            across, information = whitened.t(), leverage.log1p().sum().item()
+        gain = torch.mm(root, across).div_(1.0 + leverage)
+        solution.addmm_(gain, error)
+        root.addmm_(gain.div_(-1.0 - (1.0 + leverage) ** -0.5), whitened)
+        self.sums[index].addmm_(x.t(), rows)
+        self.information[index] += information
+        self.absorbed += 1
+        turn, wait = divmod(self.absorbed, max(256, self.features))
+        if not wait:
+            due = torch.tensor([turn % self.models], device=rows.device)
+            self._refit(due, self.sums[due])
+        return True
+
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:
+        if prefix + "factor" in state:  # format 1
+            gram, moment, factor = (state.pop(prefix + key) for key in ("gram", "moment", "factor"))
+            state[prefix + "root"], state[prefix + "information"] = self._invert(factor)
+            state[prefix + "sums"] = torch.cat([gram, moment], 2)
+            state[prefix + "absorbed"] = torch.tensor(0)
+        super()._load_from_state_dict(state, prefix, *rest)
+
+
+def _overflow(rows: Tensor) -> ValueError:
+    largest = rows.abs().max()
+    return ValueError(f"x: expected numbers whose squares float64 can add up, got {largest:.3g}")

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from torchcb.core import Context, Spec, pick
+from torchcb.core import Context, Part, Spec, pick
 from torchcb.oracles.base import Oracle, require_scorable
 from torchcb.oracles.least_squares import TILE, LeastSquares
 from torchcb.oracles.scales import RewardScale
@@ -28,6 +28,7 @@ class Ridge(Oracle):
     """
 
     spec: Spec
+    fit, rewards = Part(), Part()
     self_contained = True
     suggested_optimism = 0.5  # lifts an untried action from the middle of the range to its top
 
@@ -67,12 +68,14 @@ class Ridge(Oracle):
         reward = self.check_feedback(context, action, reward)
         if not len(context):
             return
-        x, targets = _inputs(context), _with_one(reward.unsqueeze(1))
+        column = reward.unsqueeze(1)
+        ones = torch.ones_like(column)
         if context.action_features is None:
-            self.fit.add(x, targets, model=action, rounds=context.round)
+            x = () if context.x is None else (context.x.flatten(1),)
+            self.fit.add(*x, ones, column, ones, model=action, rounds=context.round)
         else:
             played = pick(context.action_features, action).unsqueeze(1)
-            self.fit.add(_products(x, played), targets, rounds=context.round)
+            self.fit.add(_products(_inputs(context), played), column, ones, rounds=context.round)
         self.rewards.add(reward, context.round)
 
     def leverage(self, context: Context) -> Tensor:
@@ -95,8 +98,9 @@ class Ridge(Oracle):
         """
         if context.action_features is not None:
             return super().estimate(context)
-        plays = self.fit.gram[:, -1, -1]
-        typical = (plays / self.fit.features + 1).rsqrt_().mul_(self.rewards.span)
+        size = self.fit.features
+        plays = self.fit.sums[:, -1, size - 1]
+        typical = plays.add(float(size)).rsqrt_().mul_(self.rewards.span * size**0.5)
         return self(context), typical.expand(len(context), -1)
 
     def offers(self, method: str) -> bool:

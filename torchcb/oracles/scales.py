@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from torchcb.core import Context, Float64
-from torchcb.core.checks import check_range
+from torchcb.core.checks import check_range, extremes
 
 Value = TypeVar("Value", float, Tensor)
 
@@ -36,9 +36,11 @@ REMEMBERED = 16
 
 
 def summarize(reward: Tensor) -> Summary:
-    size, low, high = reward.shape[0], *reward.aminmax()
-    above = reward - low  # exactly 0 while the rewards are equal
-    low, high, total, squares = torch.stack([low, high, above.sum(), above.dot(above)]).tolist()
+    size, (low, high) = reward.shape[0], extremes(reward)
+    if low == high:
+        return size, low, 0.0, low, high
+    above = reward - low
+    total, squares = above.sum().item(), above.dot(above).item()
     return size, low + total / size, max(squares - total * total / size, 0.0), low, high
 
 
@@ -84,7 +86,7 @@ class RewardScale(Float64):
         else:
             before = self.count, self.mean, self.squares, self.low, self.high
             summary = merge_summaries(before, summarize(reward))
-        self.count, self.mean, self.squares, self.low, self.high = summary
+        vars(self).update(zip(FIELDS, summary, strict=True))
 
     def _recent(self, reward: Tensor, period: Tensor) -> list[Summary]:
         """Add the rewards to their periods' summaries, and give those that are still remembered."""

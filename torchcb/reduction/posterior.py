@@ -144,6 +144,6 @@ class ArmUCB(Posterior):
         for _ in range(self.steps):
             # The theta in the ellipsoid that most favours x lies along V^-1 x.
             rows = self.rows(arms.best(thetas[:, :-1]))
-            towards = torch.cholesky_solve(rows.T, self.fit.factor[0]).T
+            towards = rows @ self.fit.root[0] @ self.fit.root[0].T
             thetas = estimate + self.scale * towards / self.fit.leverage(rows).sqrt()
         return Plan(thetas[:, :-1])
