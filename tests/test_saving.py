@@ -103,3 +103,27 @@ agent.learn(agent.act([[1, 2, 3, 4]]), [1])
 print(*{"lightning", "duckdb", "pandas", "sklearn", "matplotlib"} & set(sys.modules), agent.learned)
 """
     assert subprocess.check_output([sys.executable, "-c", program, path], text=True) == "1\n"
+
+
+def test_a_flipped_bit_anywhere_is_refused_or_harmless(tmp_path, play):
+    play(agent := torchcb.Uniform(ENV.spec), ENV, 9)
+    torchcb.save(agent, path := tmp_path / "agent.pt")
+    good, refused = path.read_bytes(), 0
+    directory = good.index(b"PK\x01\x02")
+    flips = [(at, 1 << at % 8) for at in range(0, len(good), 37)]
+    flips += [(at, 0x10) for at in range(directory, len(good), 2)]
+    for at, bit in flips:
+        path.write_bytes(good[:at] + bytes([good[at] ^ bit]) + good[at + 1 :])
+        try:
+            loaded = torchcb.load(path)
+        except ValueError as error:
+            refused += "damaged" in str(error)
+        else:
+            torch.testing.assert_close(loaded.state_dict(), agent.state_dict(), rtol=0, atol=0)
+    assert refused > len(flips) / 2
+
+
+def test_a_private_file_stays_private(tmp_path):
+    (path := tmp_path / "agent.pt").touch(0o600)
+    torchcb.save(SquareCB(oracles.Ridge(ENV.spec)), path)
+    assert path.stat().st_mode & 0o777 == 0o600

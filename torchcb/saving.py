@@ -1,14 +1,16 @@
 """Save an agent to a file, and load it anywhere."""
 
+import zipfile
 from dataclasses import asdict
 from os import PathLike
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import torch
 from torch import nn
+from torch.utils.serialization import config
 
-from torchcb.core.files import replacing
+from torchcb.core.files import remove_abandoned, replacing
 from torchcb.data import Schema
 from torchcb.recipes import build, describe
 
@@ -20,7 +22,7 @@ def save(agent: nn.Module, path: str | PathLike[str]) -> None:
     """Write the agent's settings and its whole state. An old file is replaced atomically."""
     if not isinstance(agent, nn.Module):
         raise ValueError(f"agent: expected an agent, got {agent!r:.60}")
-    write(Path(path), agent)
+    write(Path(path).expanduser(), agent)
 
 
 def load(path: str | PathLike[str], module: nn.Module | None = None, **own: Any) -> Any:
@@ -33,7 +35,7 @@ def load(path: str | PathLike[str], module: nn.Module | None = None, **own: Any)
         module: A new instance of your own network, oracle or agent. The state is loaded into it.
         own: Your other parts, by the name of the argument that took each: `gamma=schedule`.
     """
-    saved = read(Path(path))
+    saved = read(Path(path).expanduser())
     spare = [] if module is None else [module]
 
     def fill(name: str, gap: dict[str, Any]) -> Any:
@@ -63,8 +65,9 @@ def write(path: Path, agent: nn.Module, **more: Any) -> None:
     contents = {"format": FORMAT, "recipe": describe(agent), "state": agent.state_dict(), **more}
     if isinstance(schema := getattr(agent, "schema", None), Schema):
         contents["schema"] = asdict(schema)
+    remove_abandoned(path)
     with replacing(path) as file:
-        torch.save(contents, file)
+        _dump(contents, file)
         file.seek(0)
         if unsafe := torch.serialization.get_unsafe_globals_in_checkpoint(file):
             raise ValueError(
@@ -76,7 +79,10 @@ def write(path: Path, agent: nn.Module, **more: Any) -> None:
 def read(path: Path) -> dict[str, Any]:
     with path.open("rb") as file:
         try:
-            saved = torch.load(file, map_location="cpu", weights_only=True)
+            _verify(file)
+            saved = torch.load(file, map_location="cpu", weights_only=True, mmap=False)
+        except MemoryError:
+            raise
         except Exception as error:
             raise ValueError(f"path: {path} is damaged, or torchcb did not write it") from error
     if not isinstance(saved, dict) or "format" not in saved:
@@ -84,3 +90,23 @@ def read(path: Path) -> dict[str, Any]:
     if saved["format"] not in range(1, FORMAT + 1):
         raise ValueError(f"path: {path} has format {saved['format']}; it needs a newer torchcb")
     return saved
+
+
+def _dump(contents: dict[str, Any], file: BinaryIO) -> None:
+    try:
+        with config.patch({"save.compute_crc32": True}):  # type: ignore[attr-defined]
+            torch.save(contents, file)
+    except RuntimeError as error:
+        # When a write fails, torch's attempt to close the archive hides the cause.
+        if isinstance(error.__context__, OSError):
+            raise error.__context__ from None
+        raise
+
+
+def _verify(file: BinaryIO) -> None:
+    """torch writes a checksum for each part of its archive, but never reads one."""
+    with zipfile.ZipFile(file) as archive:
+        # torch leaves a part that is marked as a folder unread, and so gives it any contents.
+        if archive.testzip() or any(part.external_attr & 0x10 for part in archive.infolist()):
+            raise zipfile.BadZipFile("a part does not match its checksum")
+    file.seek(0)

@@ -127,3 +127,19 @@ def test_a_failure_to_log_does_not_end_the_run(tmp_path):
     with pytest.warns(UserWarning, match="Broken could not log"):
         result = train(First(), Table.digits(), 5, tmp_path, callbacks=[Broken()])
     assert result.rounds == 5
+
+
+def test_a_monitor_starts_afresh_in_each_run_and_where_it_joins(tmp_path, events):
+    class One(Monitor):
+        def measure(self, step, module):
+            return {"one": len(step.rounds)}
+
+        def report(self, recent, total, module):
+            return {"recent": recent["one"], "total": total["one"]}
+
+    env, one = Table.digits(), One(every=10)
+    train(First(), env, 20, tmp_path / "b", batch_size=5)
+    for out, rounds in (("a", 50), ("b", 40)):
+        train(First(), env, rounds, tmp_path / out, batch_size=5, callbacks=[one], resume=True)
+    assert events(tmp_path / "b")["recent"] == [(30, 1), (40, 1)]
+    assert events(tmp_path / "b")["total"] == [(30, 10), (40, 20)]

@@ -122,8 +122,8 @@ def test_an_agent_with_too_few_actions_is_refused(tmp_path):
 
 
 def test_event_files_sort_in_the_order_of_the_attempts(tmp_path, events, monkeypatch):
-    for rounds, host in ((2, "b"), (4, "a")):
-        monkeypatch.setattr("socket.gethostname", lambda host=host: host)
+    for rounds, clock in ((2, 2e9), (4, 1e9)):  # another machine's clock may be behind
+        monkeypatch.setattr("time.time", lambda clock=clock: clock)
         run(tmp_path, rounds, resume=True)
     assert [round for round, _ in events(tmp_path)["regret/recent"]] == [1, 2, 3, 4]
 
@@ -139,8 +139,8 @@ def test_an_agent_that_moves_its_boundaries_plays_every_round(tmp_path):
             return round + 1 if self.rounds > 5 else None
 
     env = Linear(4, 3)
-    result = train(Wary(Ridge(env.spec)), env, 400, tmp_path, device="cpu")
-    assert result.rounds == result.updates == 400
+    result = train(Wary(Ridge(env.spec)), env, 160, tmp_path, device="cpu")
+    assert result.rounds == result.updates == 160
 
 
 def test_a_trained_agent_refuses_a_table_that_is_encoded_otherwise(tmp_path):

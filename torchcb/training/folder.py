@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from itertools import count
@@ -15,6 +16,13 @@ from torchcb.training.events import PREFIX
 
 CHECKPOINT, CONFIG, CURVES, RESULT = "checkpoint.pt", "config.yaml", "curves.csv", "result.json"
 EVENTS = f"{PREFIX}.*"
+
+
+class _Dumper(yaml.SafeDumper):
+    """Quotes text such as 1e3, which PyYAML takes for text and other readers for a number."""
+
+
+_Dumper.add_implicit_resolver("!number", re.compile(r"^[-+.\d][\w.+-]*$"), list("-+.0123456789"))
 
 
 def new_folder(name: str) -> Path:
@@ -51,6 +59,9 @@ class RunFolder:
                 raise ValueError(f"out: {self.path} holds a run; resume it, or name a new folder")
             if played and not self.checkpoint.exists():
                 raise ValueError(f"resume: {self.path} holds a run, but not its {CHECKPOINT}")
+            for name in (CHECKPOINT, CONFIG, RESULT):  # no other process can be writing them
+                for partial in self.path.glob(f".{name}.*.partial"):
+                    partial.unlink()
             yield
 
     def log_sizes(self) -> dict[str, int]:
@@ -67,13 +78,12 @@ class RunFolder:
                 path.unlink()
             elif path.stat().st_size > sizes[path.name]:
                 os.truncate(path, sizes[path.name])
-        for path in (self.path / RESULT, *self.path.glob(f".{CHECKPOINT}.*.partial")):
-            path.unlink(missing_ok=True)
+        (self.path / RESULT).unlink(missing_ok=True)
 
     def write_config(self, config: Mapping[str, Any]) -> None:
         with replacing(self.path / CONFIG) as file:
-            yaml.safe_dump(
-                dict(config), file, encoding="utf-8", allow_unicode=True, sort_keys=False
+            yaml.dump(
+                dict(config), file, _Dumper, encoding="utf-8", allow_unicode=True, sort_keys=False
             )
 
     def write_result(self, result: Mapping[str, Any]) -> None:

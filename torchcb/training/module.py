@@ -143,6 +143,15 @@ class BanditModule(LightningModule, Stateful):
         return batch
 
     def training_step(self, rounds: Rounds) -> dict[str, Any]:
+        try:
+            step = self._play(rounds)
+        except StopIteration as error:  # Lightning would skip the batch in silence
+            raise RuntimeError("the agent or the environment raised StopIteration") from error
+        if self.counts_steps:
+            self.optimizers().step()  # type: ignore[union-attr]
+        return {"step": step}
+
+    def _play(self, rounds: Rounds) -> Step:
         decision = self.agent.act(rounds.context)
         if rounds.context.choices is None and decision.probs.shape != rounds.rewards.shape:
             raise ValueError(
@@ -152,9 +161,7 @@ class BanditModule(LightningModule, Stateful):
         outcome = self.stream.env.play(rounds, decision.action.cpu())
         self.delay.learn(self.agent, decision, outcome.reward)
         self.totals.add(step := Step(rounds, decision, outcome))
-        if self.counts_steps:
-            self.optimizers().step()  # type: ignore[union-attr]
-        return {"step": step}
+        return step
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         # Lightning restores its training data too late for `len`, and not at all after an epoch.

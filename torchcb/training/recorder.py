@@ -1,19 +1,24 @@
 """A run's exact curves, its checkpoints and its progress bar."""
 
-import csv
 import sys
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from typing import Any
 
+import torch
 from lightning import Callback
 from tqdm.auto import tqdm
 
 from torchcb import saving
+from torchcb.agents import RegressionAgent
+from torchcb.core import Decision, seeded
+from torchcb.core.files import naming
 from torchcb.training.dashboard import Dashboard
 from torchcb.training.folder import RunFolder
 from torchcb.training.module import BanditModule
+
+ROWS_AT_ONCE = 100
 
 
 class Recorder(Callback):
@@ -38,6 +43,7 @@ class Recorder(Callback):
         self.module, self.folder, self.callbacks, self.every = module, folder, callbacks, every
         self.settings = module.settings() | {"device": device}
         self.dashboard = Dashboard(folder.path)
+        self.latest: Decision | None = None
         self.started = self.saved = time.perf_counter()
 
     def summary(self) -> dict[str, Any]:
@@ -63,7 +69,7 @@ class Recorder(Callback):
             "logs": self.folder.log_sizes(),
         }
         saving.write(self.folder.checkpoint, self.module.agent, run=run)
-        self.saved = time.perf_counter()
+        self.saved, self.kept = time.perf_counter(), self.module.stream.position
 
     def restore(self) -> None:
         """Go back to the checkpoint, if this is the run that wrote it."""
@@ -84,32 +90,50 @@ class Recorder(Callback):
 
     @contextmanager
     def recording(self, progress: bool) -> Iterator[None]:
-        """Open the logs, and write a checkpoint if the block ends without an error."""
+        """Open the logs. End with a checkpoint, or else tell the error where the last one is."""
         start, total = self.module.stream.position, self.module.stream.rounds
         self.dashboard.first_round = start and start + 1
-        with (
-            closing(self.dashboard.experiment),
-            self.folder.curves.open("a", newline="") as self.curves,
-            tqdm(initial=start, total=total, disable=not progress, **_bar_style()) as self.bar,
-        ):
-            self.rows = csv.writer(self.curves, lineterminator="\n")
-            if not self.curves.tell():
-                self.rows.writerow(self.summary())
-            yield
-            self._flush_and_save()
+        self.rows = [] if self.folder.curves.exists() else [",".join(self.summary())]
+        try:
+            with (
+                closing(self.dashboard.experiment),
+                tqdm(initial=start, total=total, disable=not progress, **_bar_style()) as self.bar,
+            ):
+                yield
+                self._flush_and_save()
+        except Exception as error:
+            with suppress(OSError):
+                self._flush()
+            error.add_note(f"{self.folder.checkpoint} holds the run after {self.kept:,} rounds.")
+            raise
 
-    def on_train_batch_end(self, *_: Any) -> None:
-        summary = self.summary()
-        self.rows.writerow(summary.values())
+    def on_train_batch_end(self, trainer: Any, module: Any, outputs: Any, *_: Any) -> None:
+        self.latest, summary = outputs["step"].decision, self.summary()
+        self.rows.append(",".join("" if cell is None else str(cell) for cell in summary.values()))
         if not self.bar.disable:
             self.bar.set_postfix_str(f"regret {summary['regret']:,.1f}", refresh=False)
             self.bar.update(summary["rounds"] - self.bar.n)
         if time.perf_counter() - self.saved >= self.every:
             self._flush_and_save()
+        elif len(self.rows) >= ROWS_AT_ONCE:
+            self._flush()
+
+    def _flush(self) -> None:
+        rows, self.rows = self.rows, []
+        with naming(self.folder.curves), self.folder.curves.open("a", newline="") as file:
+            file.writelines(f"{row}\n" for row in rows)
 
     def _flush_and_save(self) -> None:
-        self.curves.flush()
+        self._flush()
+        self._try_the_oracle()
         self.save()
+
+    def _try_the_oracle(self) -> None:
+        """An update that ruins an oracle shows only when it next predicts. Do not save the ruin."""
+        agent, latest = self.module.agent, self.latest
+        if isinstance(agent, RegressionAgent) and latest and "predictions" in latest.extras:
+            with torch.no_grad(), seeded(agent.seed, "checkpoint", device=agent.device):
+                agent.predictions(latest.context[:16].to(agent.device))
 
     def _refuse_changes(self, before: dict[str, Any], rounds: int) -> None:
         place, total = self.folder.path, self.module.stream.rounds

@@ -31,7 +31,8 @@ class StopOnSignal(Callback):
             pass
         finally:
             for number, handler in before.items():
-                signal.signal(number, handler)
+                # None stands for a handler that was not set from Python.
+                signal.signal(number, signal.SIG_DFL if handler is None else handler)
         if self.received == signal.SIGINT:
             raise KeyboardInterrupt
         if self.received is not None:
@@ -39,6 +40,11 @@ class StopOnSignal(Callback):
 
     def on_train_batch_end(self, trainer: Trainer, *_: Any) -> None:
         trainer.should_stop |= self.received is not None
+
+    def on_exception(self, trainer: Trainer, module: Any, exception: BaseException) -> None:
+        if isinstance(exception, KeyboardInterrupt):  # raised by code, and not by a signal
+            self.received = signal.SIGINT
+            raise _Impatient from exception
 
     def _note(self, number: int, frame: Any) -> None:
         if self.received is not None:
