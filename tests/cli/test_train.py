@@ -1,13 +1,18 @@
 import json
 import multiprocessing
+import os
 import signal
+import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 import yaml
 
+import torchcb
 from torchcb.cli import main
+from torchcb.cli.train import parse
+from torchcb.training.folder import RunFolder
 
 ROOT = Path(__file__).parents[2]
 QUICK = ["--env", "Linear", "--oracle", "Ridge", "--rounds", "40"]
@@ -134,13 +139,22 @@ def test_the_example_oracle(monkeypatch, tmp_path):
         ("--data t.csv --env Linear", "got both"),
         ("--rounds 5000", "more passes"),
         ("--rounds 0", "rounds: expected a whole number of at least 1"),
-        ("--rounds many", "rounds"),
+        ("--rounds many", "rounds: expected a whole number, in digits, got many"),
+        ("--batch_size 3", "did you mean --batch-size?"),
+        ("--checkpoint-every -1", "checkpoint_every: expected"),
+        ("--env Linear --rounds 1000000000000 --batch-size 100000000000", "GiB, over the limit"),
+        ("--env.features 3", "env: expected --env NAME before --env.features"),
+        ("--agent.gamma fast", "gamma: expected a number or adaptive or theorem, got fast"),
+        ("--oracle MLP --oracle.hidden 64", 'hidden: expected a list, as in "[64, 64]", got 64'),
         ("--round-count 3", "round-count"),
         ("--device mps", "float64"),
-        ("--oracle Rigde", "Ridge"),
+        ("--oracle Rigde", "Ridge, or your own as my_module.MyClass, got Rigde"),
         ("--oracle nowhere.Mine", "nowhere"),
         ("--oracle Ridge --oracle.penalty -1", "penalty: expected"),
-        ("--oracle Ridge --oracle.depth 3", "depth"),
+        (
+            "--oracle Ridge --oracle.depth 3",
+            "'depth' is not accepted; --oracle.help Ridge lists them",
+        ),
         ("--agent own.Always --oracle Ridge", "takes no oracle"),
         ("--config missing.yaml", "missing.yaml"),
         ("--resume", "expected --out"),
@@ -156,7 +170,74 @@ def test_a_mistake_gets_one_line(arguments, message, capsys):
 
 def test_an_error_in_your_own_code_says_where(capsys):
     assert main(["train", "--oracle", "own.Failing"]) == 1
-    assert "ZeroDivisionError: division by zero (own.py, line 26)" in capsys.readouterr().err
+    printed = capsys.readouterr().err
+    assert printed.count('File "') == 1
+    assert "in forward\n    return 1 / 0" in printed
+    assert "ZeroDivisionError: division by zero (own.py, line 26)" in printed
+    assert printed.endswith("digits-1/checkpoint.pt holds the run after 0 rounds.\n")
+
+
+def test_a_damaged_checkpoint_gets_one_line(capsys):
+    train(*QUICK)
+    capsys.readouterr()
+    os.truncate("out/checkpoint.pt", 1000)
+    assert main(["train", "--out", "out", "--resume"]) == 1
+    (line,) = capsys.readouterr().err.splitlines()
+    assert "out/checkpoint.pt is damaged" in line
+
+
+@pytest.mark.parametrize(
+    ("arguments", "status"), [("--help", 0), ("tran", 2), ("train --sed=1", 1)]
+)
+def test_help_and_typos_do_not_wait_for_torch(arguments, status):
+    command = [sys.executable, "-X", "importtime", "-m", "torchcb", *arguments.split()]
+    done = subprocess.run(command, capture_output=True, text=True, cwd=ROOT)
+    imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
+    assert done.returncode == status
+    assert imported & {"torchcb.cli", "torch", "numpy", "lightning"} == {"torchcb.cli"}
+
+
+CONFIG = "env: Linear\nbatch_size: 2\noracle:\n  class_path: MLP\n  init_args: {lr: 0.02}\n"
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "\ufeff" + CONFIG.replace("\n", "\r\n"),
+        CONFIG.replace("0.02", "2e-2").replace(": ", ":\t"),
+        CONFIG.replace("batch_size", "batch-size"),
+        "env: Linear\nbatch_size: 2\noracle: MLP\noracle.lr: 2e-2",
+        "oracle.lr: 0.02\noracle: MLP\nenv: Linear\nbatch_size: 2",
+    ],
+)
+def test_a_config_as_people_save_it(text):
+    Path("clean.yaml").write_text(CONFIG)
+    Path("c.yaml").write_bytes(text.encode())
+    assert parse(["--config=c.yaml"])[1] == parse(["--config", "clean.yaml"])[1]
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (CONFIG.replace("  ", "\t"), r"c\.yaml: expected spaces .* tab .* line 4"),
+        ("- rounds", r"c\.yaml: expected lines of"),
+        ("label: no", r"^label: expected text \(in YAML, put it in quotes\)"),
+        ("oracle: {class_path: MLP, lr: 1}", "oracle: expected its options under init_args"),
+        ("roudns: 3", "'roudns' is not accepted$"),
+    ],
+)
+def test_a_config_that_cannot_be_read_says_why(text, message):
+    Path("c.yaml").write_text(text)
+    with pytest.raises(ValueError, match=message):
+        parse(["--config", "c.yaml"])
+
+
+@pytest.mark.parametrize("text", ["no", "2020", "1e3", "null", "a: b", "[x]", "#1"])
+def test_names_stay_text_also_in_the_saved_config(text):
+    options, config = parse(["--data", "t.csv", "--label", text, "--drop", text, "--out", text])
+    assert (options.label, options.drop, options.out) == (text, [text], text)
+    RunFolder(Path()).write_config(config)
+    assert parse(["--config", "config.yaml"])[1] == config
 
 
 def test_another_runs_folder_is_refused_in_one_line(capsys):
@@ -168,29 +249,78 @@ def test_another_runs_folder_is_refused_in_one_line(capsys):
     )
 
 
-def in_a_process(arguments, **variables):
-    """The exit status of the command, in a process that has already paid for the imports."""
+def in_a_process(program):
+    """Its exit status, in a process that has already paid for the imports."""
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(["torchcb.cli.train"])
-    program = (
-        f"import os, sys, torch, torchcb.cli; os.environ.update({variables!r});"
-        f"torch.set_num_threads(1); sys.exit(torchcb.cli.main({arguments!r}))"
-    )
-    (process := context.Process(target=exec, args=(program,))).start()
+    program = f"import os, sys, torch, torchcb.cli; torch.set_num_threads(1)\n{program}"
+    (process := context.Process(target=exec, args=(program, {}))).start()
     process.join()
     return process.exitcode
+
+
+def command(*arguments):
+    return f"sys.exit(torchcb.cli.main({['train', *arguments, '--out', 'out']!r}))"
+
+
+def killed_while_saving(number, program):
+    """Whether SIGKILL came halfway through the `number`th file that the program saved."""
+    killer = f"""
+save, spared = torch.save, [1] * {number - 1}
+def half(contents, file):
+    save(contents, file)
+    spared.pop() if spared else (file.truncate(1000), os.kill(os.getpid(), 9))
+torch.save = half
+"""
+    return in_a_process(killer + program) == -signal.SIGKILL
+
+
+def test_kills_in_the_middle_of_a_checkpoint_lose_nothing_and_pile_nothing_up():
+    options = [*QUICK, "--batch-size", "10", "--checkpoint-every", "0", "--device", "cpu"]
+    for number in (1, 1, 4):
+        assert killed_while_saving(number, command(*options, "--resume"))
+        assert len(list(Path("out").glob(".*.partial"))) == 1
+    assert torchcb.load("out/checkpoint.pt").learned == 20
+    assert train("--resume") == train(*options, out="whole")
+    assert not list(Path("out").glob(".*.partial"))
+
+
+def test_kills_in_the_middle_of_torchcb_save_do_the_same():
+    torchcb.save(agent := torchcb.Uniform(torchcb.Spec(1, 2)), "a [1].pt")
+    for _ in range(2):
+        assert killed_while_saving(1, "torchcb.save(torchcb.load('a [1].pt'), 'a [1].pt')")
+        assert len(list(Path().glob(".*.partial"))) == 1
+    torchcb.save(agent, "a [1].pt")
+    assert not list(Path().glob(".*.partial"))
+
+
+def test_a_full_disk_gets_one_line_and_the_run_goes_on_once_there_is_room():
+    train(*QUICK, "--rounds", "20")
+    program = f"""
+import io, resource
+sys.stderr = printed = io.StringIO()
+resource.setrlimit(resource.RLIMIT_FSIZE, (5000, 5000))
+status = torchcb.cli.main({["train", "--out", "out", "--resume", "--rounds", "40"]})
+with open("printed", "w") as file:
+    file.write(printed.getvalue())
+sys.exit(status)
+"""
+    assert in_a_process(program) == 1
+    (line,) = Path("printed").read_text().splitlines()
+    assert line.endswith("File too large: 'out/checkpoint.pt'")
+    assert train("--resume") == train(*QUICK, out="whole")
 
 
 @pytest.mark.parametrize(
     ("number", "status"), [(signal.SIGINT, 130), (signal.SIGTERM, 143), (signal.SIGKILL, -9)]
 )
 def test_a_stopped_run_resumes_to_the_unbroken_result(number, status, events):
-    options = ["--env", "Linear", "--oracle", "own.Signalling", "--rounds", "300"]
-    options += ["--device", "cpu", "--checkpoint-every", "0.1"]
+    options = ["--env", "Linear", "--oracle", "own.Signalling", "--oracle.hidden", "[8]"]
+    options += ["--rounds", "180", "--device", "cpu", "--checkpoint-every", "0.1"]
     whole = train(*options, out="whole")
-    for at, arguments in [(0, options), (140, ["--resume"]), (270, [*options, "--resume"])]:
-        command = ["train", *arguments, "--out", "out"]
-        assert in_a_process(command, AT=str(at), SIGNAL=str(int(number))) == status
+    for at, arguments in [(0, options), (70, ["--resume"]), (160, [*options, "--resume"])]:
+        program = f"os.environ.update(AT='{at}', SIGNAL='{number:d}'); {command(*arguments)}"
+        assert in_a_process(program) == status
         assert not Path("out/result.json").exists()
     assert train("--resume") == whole
 

@@ -3,6 +3,7 @@
 import argparse
 import gc
 import os
+import site
 import sys
 import sysconfig
 import traceback
@@ -10,6 +11,8 @@ from collections.abc import Sequence
 from importlib import import_module
 from pathlib import Path
 from types import ModuleType
+
+from torchcb.cli.options import refuse_unknown
 
 COMMANDS = {
     "train": "play an agent against a table or a simulation, with a live dashboard",
@@ -20,7 +23,10 @@ COMMANDS = {
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """Run a subcommand. A mistake gets one line and status 1, unless TORCHCB_TRACEBACK is set."""
+    """Run a subcommand. An error gets status 1 and one line, below the user's own frames.
+
+    Set TORCHCB_TRACEBACK for the whole traceback.
+    """
     arguments = list(sys.argv[1:] if argv is None else argv)
     parser = argparse.ArgumentParser("torchcb", description="Contextual bandits in PyTorch.")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
@@ -28,13 +34,17 @@ def main(argv: Sequence[str] | None = None) -> int:
         commands.add_parser(name, help=purpose)
     command = parser.parse_args(arguments[:1]).command
     try:
+        if command == "train":
+            refuse_unknown(arguments[1:])
         _load(command).main(arguments[1:])
     except KeyboardInterrupt:
         return 130
     except Exception as error:
         if os.environ.get("TORCHCB_TRACEBACK"):
             raise
-        print(f"torchcb {command}: error: {_one_line(error)}", file=sys.stderr)
+        frames = _own_frames(error)
+        sys.stderr.writelines(traceback.format_list(frames))
+        print(f"torchcb {command}: error: {_one_line(error, frames)}", file=sys.stderr)
         return 1
     return 0
 
@@ -52,14 +62,23 @@ def _load(command: str) -> ModuleType:
         gc.enable()
 
 
-def _one_line(error: Exception) -> str:
-    """The message, and the place in the user's own code if it was raised from there."""
-    message = " ".join(str(error).split())
+def _one_line(error: BaseException, frames: list[traceback.FrameSummary]) -> str:
+    """The message, the place in the user's own code, and any note on what has been kept."""
+    message = str(error)
     if not isinstance(error, ValueError | OSError):
         message = f"{type(error).__name__}: {message}"
-    libraries = [str(Path(__file__).parents[1]), *map(sysconfig.get_path, ("stdlib", "purelib"))]
-    for frame in reversed(traceback.extract_tb(error.__traceback__)):
-        path = Path(frame.filename)
-        if path.is_file() and not any(map(path.is_relative_to, libraries)):
-            return f"{message} ({path.name}, line {frame.lineno})"
-    return message
+    if frames:
+        message += f" ({Path(frames[-1].filename).name}, line {frames[-1].lineno})"
+    return " ".join("; ".join([message, *getattr(error, "__notes__", ())]).split())
+
+
+def _own_frames(error: BaseException) -> list[traceback.FrameSummary]:
+    """The part of the traceback, or else of its cause's, that lies in the user's own code."""
+    libraries = [str(Path(__file__).parents[1]), sysconfig.get_path("stdlib")]
+    libraries += [*site.getsitepackages(), site.getusersitepackages()]
+    frames = [
+        frame
+        for frame in traceback.extract_tb(error.__traceback__)
+        if (path := Path(frame.filename)).is_file() and not any(map(path.is_relative_to, libraries))
+    ]
+    return frames or (_own_frames(error.__cause__) if error.__cause__ else [])

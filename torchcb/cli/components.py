@@ -3,6 +3,7 @@
 import pkgutil
 import re
 from argparse import SUPPRESS, Action
+from collections.abc import Callable
 from functools import partial
 
 from jsonargparse import ArgumentParser, DefaultHelpFormatter, Namespace
@@ -12,13 +13,50 @@ from torchcb.training.building import build
 
 #: The command passes these itself, to each class that takes them.
 SUPPLIED = {"spec", "seed", "oracle"}
-#: What jsonargparse says about its own workings, and what to say instead.
-JARGON = {
-    r"- Expected a path but .*? invalid - | Source: command line .*": "",
+TYPES = {
+    "int": "a whole number, in digits",
+    "float": "a number",
+    "bool": "true or false",
+    "str": "text (in YAML, put it in quotes)",
+}
+
+
+def _expected_class(match: re.Match[str]) -> str:
+    kind = catalogue.built_in(match["kind"])
+    names = f"{', '.join(catalogue.names(kind))}, or " if isinstance(kind, type) else ""
+    return f"expected {names}your own as my_module.MyClass, got {match['value']}"
+
+
+def _expected_type(match: re.Match[str]) -> str:
+    name = re.sub(r"Optional\[(.*)\]", r"\1", match["type"])
+    if name.startswith(("tuple[", "list[", "Sequence[")):
+        return 'expected a list, as in "[64, 64]", got '
+    words = re.sub(r"(, )?Callable\[.*\]|\b(Union|Literal)\[|[]']", "", name).split(", ")
+    return f"expected {' or '.join(TYPES.get(word, word) for word in words)}, got "
+
+
+#: What jsonargparse says about its own workings, and what to say instead. The order matters.
+JARGON: dict[str, str | Callable[[re.Match[str]], str]] = {
+    r"- Expected a path but .*? invalid - | Source: (command line|config string).*": "",
     r'Parser key "(.*?)":': r"\1:",
+    r"^config: (?=\w+: |Option)": "",
     r"Problem with given class_path '(.*?)':": r"\1:",
     r"\btorchcb\.(\w+\.)*": "",
     r"'str' object does not support item assignment": "expected a list, as in [a, b].",
+    r"Failed to parse as JSON: .*? Failed to parse as YAML: |in \"<unicode string>\", ": "",
+    r"while scanning for the next token found character that cannot start any token": (
+        "expected spaces to indent with, got a tab or another stray character at"
+    ),
+    r"Expected type: Optional\[\w+\](\. Got value: .*?)? Subtype errors: - [A-Z]\w+: ": "",
+    r" Subtype errors: .*": "",
+    r"Expected a dot import path or the name of a known subclass of (?P<kind>\w+)\. "
+    r"Got value: (?P<value>\S*).*": _expected_class,
+    r" Known subclasses: .*": "",
+    r"Expected type: (?P<type>.*?)\. Got value: ": _expected_type,
+    r"\w+: Option 'class_path' is not accepted": "expected its options under init_args",
+    r"Environment: Option '(\w+)' is not accepted": r"expected --env NAME before --env.\1",
+    r"^(\w+): (\w+): (Option '\w+' is not accepted)$": r"\1: \2: \3; --\1.help \2 lists them",
+    r"(/--\w+:\w+)+": "",
 }
 
 

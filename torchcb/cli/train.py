@@ -1,6 +1,7 @@
 """torchcb train"""
 
 import argparse
+import os
 import shlex
 import shutil
 import sys
@@ -16,6 +17,8 @@ from tqdm import tqdm
 from torchcb import oracles
 from torchcb.agents import Agent, SquareCB
 from torchcb.cli.components import PlainHelp, add_component, maker_of, plain
+from torchcb.cli.configs import with_configs_read
+from torchcb.cli.options import OPENML, add_run_options, add_table_options
 from torchcb.core.checks import check_seed
 from torchcb.envs import Environment, Table
 from torchcb.training import Result, train
@@ -23,8 +26,6 @@ from torchcb.training.building import build, build_agent, takes
 from torchcb.training.folder import CHECKPOINT, CONFIG, new_folder
 from torchcb.training.run import pick_device
 from torchcb.training.stream import count_rounds
-
-OPENML = "openml:"
 
 
 def make_parser(oracle: type | None) -> ArgumentParser:
@@ -35,43 +36,16 @@ def make_parser(oracle: type | None) -> ArgumentParser:
         "dashboard. With neither, it plays scikit-learn's digits. Options of a class follow "
         "its name, as in --oracle Ridge --oracle.penalty 10.",
         exit_on_error=False,
+        allow_abbrev=False,
         formatter_class=PlainHelp,
     )
-    add = parser.add_argument
-    add("--config", action="config", metavar="FILE", help="a YAML file of these options")
-    add("--rounds", type=int, metavar="N", help="the total; by default a table's rows, or 10000")
-    add("--seed", type=int, default=0, help="fixes the whole run")
-    add("--batch-size", type=int, metavar="N", help="by default, 2% of the rounds so far")
-    add("--delay", type=int, default=0, metavar="N", help="rounds that a reward takes to arrive")
-    add("--device", default="auto", help="cpu, cuda or cuda:N; auto picks CUDA when present")
-    add("--out", metavar="DIR", help="the run's folder; by default, a new one under runs/")
-    add("--resume", action="store_true", help="continue the run in --out")
-    add(
-        "--checkpoint-every",
-        type=float,
-        default=30.0,
-        metavar="SECONDS",
-        help="between checkpoints",
-    )
-
+    parser.add_argument("--config", action="config", metavar="FILE", help="a YAML file of options")
+    add_run_options(parser)
     add_table_options(parser)
     add_component(parser, "env", Environment, None)
     add_component(parser, "agent", Agent, SquareCB)
     add_component(parser, "oracle", oracles.Oracle, oracle)
     return parser
-
-
-def add_table_options(parser: ArgumentParser, **data: Any) -> None:
-    add = parser.add_argument_group("Playing a table").add_argument
-    add("--data", metavar="FILE", help=f"a CSV, TSV or Parquet file, or {OPENML}ID", **data)
-    add("--label", metavar="COLUMN", help="the column of labels; by default, label")
-    for name, purpose in (
-        ("rewards", "instead of a label, each action's column of rewards"),
-        ("drop", "columns to leave out"),
-        ("categorical", "columns whose numbers stand for categories"),
-    ):
-        add(f"--{name}", nargs="*", type=str, default=[], metavar="COLUMN", help=purpose)
-    add("--passes", type=int, default=1, metavar="N", help="how many times each row is played")
 
 
 def main(arguments: list[str]) -> None:
@@ -83,7 +57,7 @@ def main(arguments: list[str]) -> None:
     config["rounds"] = rounds = count_rounds(env, options.rounds)
     agent = build_agent(agent_of(options), env.spec, rounds, seed)
     device = pick_device(options.device)
-    out = Path(options.out) if options.out else new_folder(problem_name(options))
+    out = Path(options.out).expanduser() if options.out else new_folder(problem_name(options))
     watch = f"{describe(env, rounds)}\nLogging to {out}. To watch: {tensorboard_line(out)}"
     if options.resume and not (out / CHECKPOINT).exists():
         watch = f"{out} has no checkpoint, so this run starts at round 0.\n{watch}"
@@ -106,6 +80,9 @@ def main(arguments: list[str]) -> None:
         again = shlex.join(["torchcb", "train", "--out", str(out), "--resume"])
         print(f"Stopped. To continue: {again}", file=sys.stderr)
         raise
+    finally:
+        if not options.out and not any(out.iterdir()):  # the run was refused
+            os.removedirs(out)
     print(summary(result))
 
 
@@ -114,6 +91,7 @@ def parse(arguments: list[str]) -> tuple[Namespace, dict[str, Any]]:
     try:
         saved = saved_config(arguments)
         arguments = ["--config", str(saved), *arguments] if saved else arguments
+        arguments = with_configs_read(arguments)
         options = (parser := make_parser(oracles.default)).parse_args(arguments)
         if options.resume and options.out is None:
             raise ValueError("--resume: expected --out, the folder of the run to continue")

@@ -1,0 +1,50 @@
+"""The options of torchcb train that name no class. Checking their spelling needs no torch."""
+
+from argparse import ArgumentParser
+from difflib import get_close_matches
+from typing import Any
+
+OPENML = "openml:"
+#: The options that jsonargparse adds or that need it. A class's own options follow a dot.
+OTHERS = ("--config", "--print_config", "--env", "--agent", "--oracle")
+
+
+def add_run_options(parser: ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--rounds", type=int, metavar="N", help="the total; by default a table's rows, or 10000")
+    add("--seed", type=int, default=0, help="fixes the whole run")
+    add("--batch-size", type=int, metavar="N", help="by default, 2% of the rounds so far")
+    add("--delay", type=int, default=0, metavar="N", help="rounds that a reward takes to arrive")
+    add("--device", default="auto", help="cpu, cuda or cuda:N; auto picks CUDA when present")
+    add(
+        "--out", type=str, metavar="DIR", help="the run's folder; by default, a new one under runs/"
+    )
+    add("--resume", action="store_true", help="continue the run in --out")
+    add("--checkpoint-every", type=float, default=30.0, metavar="S", help="seconds between them")
+
+
+def add_table_options(parser: ArgumentParser, **data: Any) -> None:
+    add = parser.add_argument_group("Playing a table").add_argument
+    data.update(type=str, metavar="FILE")
+    add("--data", help=f"a CSV, TSV, Parquet or JSON Lines file, or {OPENML}ID", **data)
+    add("--label", type=str, metavar="COLUMN", help="the column of labels; by default, label")
+    for name, purpose in (
+        ("rewards", "instead of a label, each action's column of rewards"),
+        ("drop", "columns to leave out"),
+        ("categorical", "columns whose numbers stand for categories"),
+    ):
+        add(f"--{name}", nargs="*", type=str, default=[], metavar="COLUMN", help=purpose)
+    add("--passes", type=int, default=1, metavar="N", help="how many times each row is played")
+
+
+def refuse_unknown(arguments: list[str]) -> None:
+    """Name a misspelt option at once, and not after the seconds that the imports take."""
+    add_run_options(parser := ArgumentParser())
+    add_table_options(parser)
+    known = [*OTHERS, *parser._option_string_actions]
+    for argument in arguments:
+        name = argument.partition("=")[0].partition(".")[0].removesuffix("+")
+        if name.startswith("--") and name not in known:
+            close = get_close_matches(name, known, n=1)
+            advice = f"did you mean {close[0]}?" if close else "--help lists them"
+            raise ValueError(f"{name}: there is no such option; {advice}")
