@@ -236,3 +236,12 @@ def test_tensors_are_made_on_the_inputs_device(oracle, features):
             decision = agent.act(X, features, mask=[True, True, False])
             agent.learn(decision, [0, 1])
         assert agent.probs(X, features).device.type == "cpu"
+
+
+def test_a_batch_that_cannot_fit_is_refused_with_its_size(unchanged):
+    agent = SquareCB(Ridge(Spec(1, 10_000)))
+    with (
+        unchanged(agent),
+        pytest.raises(ValueError, match=r"actions would need 5,960.5 GiB"),
+    ):
+        agent.act(torch.zeros(10_000_000, 1))

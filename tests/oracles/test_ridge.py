@@ -3,7 +3,7 @@ import pytest
 import torch
 
 from torchcb import Context, Spec
-from torchcb.oracles import Ridge
+from torchcb.oracles import Ridge, pairs
 from torchcb.testing import check_oracle
 
 
@@ -36,14 +36,17 @@ def test_each_actions_model_is_a_direct_solve(stream, device):
         np.testing.assert_allclose(oracle.leverage(context)[:, a].cpu(), leverage, rtol=1e-10)
 
 
-def test_the_shared_model_is_a_direct_solve_on_products(stream, device):
-    x, features = torch.randn(90, 2, generator=stream), torch.randn(90, 4, 3, generator=stream)
+@pytest.mark.parametrize("columns", [3, 9])  # leverage is found one way for few, another for many
+def test_the_shared_model_is_a_direct_solve_on_products(columns, stream, device, monkeypatch):
+    monkeypatch.setattr(pairs, "TILE", 500)
+    x = torch.randn(90, 2, generator=stream)
+    features = torch.randn(90, 4, columns, generator=stream)
     action, reward = torch.randint(4, (90,), generator=stream), torch.rand(90, generator=stream)
-    oracle = Ridge(Spec(2, None, 3, reward_range=(0, 1))).to(device)
+    oracle = Ridge(Spec(2, None, columns, reward_range=(0, 1))).to(device)
     context = Context(x, features).to(device)
     teach(oracle, context, action.to(device), reward.to(device), torch.arange(90))
     products = np.einsum("bi,bkj->bkij", with_one(x.numpy()), with_one(features.numpy()))
-    products = products.reshape(90, 4, 12)
+    products = products.reshape(90, 4, -1)
     mean, leverage = direct(products[range(90), action], reward.double().numpy(), products, 1, 0.5)
     np.testing.assert_allclose(oracle(context).cpu(), mean, atol=1e-10)
     np.testing.assert_allclose(oracle.leverage(context).cpu(), leverage, atol=1e-10)

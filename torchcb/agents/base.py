@@ -10,6 +10,10 @@ from torchcb.agents.exploration import with_floor
 from torchcb.core import Context, Decision, Part, Spec, Stateful, generator, pick, sample, seeded
 from torchcb.core.checks import check_number, check_range, check_rows, check_seed, check_shape
 from torchcb.core.inputs import build_context, check_context, check_reward, check_spec
+from torchcb.core.memory import TILE, check_memory
+
+#: What acting holds for each action of each round: about eight float64 numbers.
+BYTES_AN_ACTION = 64
 
 
 class Agent(Stateful):
@@ -164,8 +168,12 @@ class Agent(Stateful):
             x, action_features, mask, choices, first_round=self.rounds, device=self.device
         )
         check_context(context, self.spec)
-        if not len(context):
+        size, actions = len(context), self.count_actions(context)
+        if not size:
             raise ValueError("x: expected at least one row, got none")
+        if isinstance(actions, int) and size * actions > TILE:
+            request = f"{size:,} rounds of {actions:,} actions"
+            check_memory("x", request, BYTES_AN_ACTION * size * actions, "act on fewer at a time")
         return context
 
     def _isolated(self, role: str, count: int) -> AbstractContextManager:

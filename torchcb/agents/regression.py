@@ -2,7 +2,6 @@
 
 import sys
 
-import torch
 from torch import Tensor
 
 from torchcb.agents.base import Agent
@@ -82,10 +81,9 @@ class RegressionAgent(Agent):
         if not isinstance(values, Tensor):
             raise ValueError(f"{name}: expected a tensor, got {values!r:.60}")
         check_shape(name, values, (len(context), self.count_actions(context)))
-        # A copy, since an oracle may return a view of state that it later changes.
-        values = values.clone() if values.dtype == torch.float64 else values.double()
+        values = values.double()
         if context.mask is not None:
-            values.masked_fill_(~context.mask, 0)
+            values = values.where(context.mask, 0)
         if what == "width":
             check_range(name, values, 0, sys.float_info.max, "finite numbers, none negative")
         else:

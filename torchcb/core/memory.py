@@ -1,8 +1,11 @@
-"""The one limit on what a single request may allocate."""
+"""How much is held in memory at once."""
 
 from functools import cache
 
 import psutil
+
+#: The most numbers that a model holds at once for a tile of rows. Small tiles stay in the cache.
+TILE = 2**20
 
 
 @cache

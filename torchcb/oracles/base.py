@@ -16,8 +16,9 @@ class Oracle(Stateful):
         spec: The problem's shape. With one, an agent checks its inputs against it.
     """
 
-    #: Whether it sees to its own modes, dtypes and randomness. If not, agents predict in eval
-    #: mode, cast floats to its dtype, and run it in a seeded fork of the global generator.
+    #: Whether it sees to its own modes, dtypes, copies and randomness. If not, agents predict in
+    #: eval mode, cast floats to its dtype, copy what it returns, and run it in a seeded fork of
+    #: the global generator.
     self_contained = False
     #: The multiple of `width` that SquareCB adds to its scores, unless it is given another.
     suggested_optimism = 0.0

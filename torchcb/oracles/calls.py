@@ -21,7 +21,9 @@ def predict(oracle: Oracle, context: Context, what: str = "__call__") -> Tensor:
     if oracle.self_contained:
         return method(context)
     with in_mode(oracle, training=False):
-        return method(cast(context, dtype_of(oracle)))
+        values = method(cast(context, dtype_of(oracle)))
+    # It may be a view of state that the oracle later changes.
+    return values.clone() if isinstance(values, Tensor) else values
 
 
 def estimate(oracle: Oracle, context: Context) -> tuple[Tensor, Tensor]:

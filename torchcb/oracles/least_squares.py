@@ -8,7 +8,7 @@ from torch import Tensor
 
 from torchcb.core import Float64, Part
 from torchcb.core.checks import check_number
-from torchcb.core.memory import check_memory
+from torchcb.core.memory import TILE, check_memory
 from torchcb.core.records import group_rows
 from torchcb.oracles.forgetting import check_half_life, recency
 
@@ -17,7 +17,6 @@ from torchcb.oracles.forgetting import check_half_life, recency
 JITTER = 1e-12
 #: Absorbing a row magnifies rounding by the root of its leverage. More than this needs a refit.
 MAX_LEVERAGE = 1e6
-TILE = 2**20
 
 
 class LeastSquares(Float64):
@@ -117,7 +116,7 @@ class LeastSquares(Float64):
         if rows.shape[0] == 1:
             return 1
         # Rows that a refit might refuse go to it together, so that none of them is learned.
-        return self.features // 8 if self.features >= 100 and rows.norm() < 1e100 else 0
+        return self.features // 4 if self.features >= 100 and rows.norm() < 1e100 else 0
 
     def _add_and_forget(
         self, rows: Tensor, model: Tensor | None, jitter: float, rounds: Tensor | None, life: float

@@ -1,6 +1,8 @@
 """Online ridge regression."""
 
 import math
+from collections.abc import Iterator
+from itertools import starmap
 
 import torch
 from torch import Tensor
@@ -8,7 +10,8 @@ from torch.nn.functional import pad
 
 from torchcb.core import Context, Part, Spec, pick
 from torchcb.oracles.base import Oracle, require_scorable
-from torchcb.oracles.least_squares import TILE, LeastSquares
+from torchcb.oracles.least_squares import LeastSquares
+from torchcb.oracles.pairs import in_tiles
 from torchcb.oracles.scales import RewardScale
 
 
@@ -52,14 +55,14 @@ class Ridge(Oracle):
     def forward(self, context: Context) -> Tensor:
         middle = self.rewards.middle
         of_reward, of_one = self.fit.solution.unbind(2)
-        weights, x = of_reward.sub(of_one, alpha=middle), _inputs(context).double()
+        weights = of_reward.sub(of_one, alpha=middle)
         if context.action_features is None:
-            offsets = torch.mm(weights, x.t()).t()  # in this layout, sums over K are far faster
+            # In this layout, sums over K are far faster.
+            offsets = torch.mm(weights, _inputs(context).t()).t()
         else:
-            slopes = x @ weights.view(x.shape[1], -1)
-            offsets = torch.einsum(
-                "bkd,bd->bk", _with_one(context.action_features).double(), slopes
-            )
+            weights = weights.view(self.spec.size + 1, -1)
+            tiles = _tiles(context, self.spec.action_features)
+            offsets = torch.cat([torch.bmm(a, (x @ weights)[..., None])[..., 0] for x, a in tiles])
         if self.vaw:
             offsets /= 1 + self.leverage(context)
         return offsets.add_(middle)
@@ -74,18 +77,24 @@ class Ridge(Oracle):
             x = () if context.x is None else (context.x.flatten(1),)
             self.fit.add(*x, ones, column, ones, model=action, rounds=context.round)
         else:
-            played = pick(context.action_features, action).unsqueeze(1)
+            played = _with_one(pick(context.action_features, action).unsqueeze(1))
             self.fit.add(_products(_inputs(context), played), column, ones, rounds=context.round)
         self.rewards.add(reward, context.round)
 
     def leverage(self, context: Context) -> Tensor:
         """(B, K) phi' V^-1 phi, for each action's features phi."""
-        x, actions = _inputs(context), context.action_features
-        if actions is None:
-            return self.fit.leverage(x)
-        rows = max(1, TILE // (actions.shape[1] * self.fit.features))
-        tiles = map(_products, x.split(rows), actions.split(rows))
-        return torch.cat([self.fit.leverage(tile) for tile in tiles]).view(actions.shape[:2])
+        if context.action_features is None:
+            return self.fit.leverage(_inputs(context))
+        size, actions, columns = context.action_features.shape
+        if not self.spec.size or columns >= self.spec.size * actions:
+            tiles = starmap(_products, _tiles(context, self.fit.features))
+            return torch.cat([self.fit.leverage(tile) for tile in tiles]).view(size, actions)
+        # A round's x leaves a small quadratic form in (a, 1), which serves all its actions.
+        root, leverages = self.fit.root.view(self.spec.size + 1, -1), []
+        for x, a in _tiles(context, columns + root.shape[1] // (8 * actions)):
+            half = (x @ root).view(len(x), columns + 1, self.fit.features)
+            leverages.append(torch.linalg.vecdot(a @ (half @ half.mT), a).clamp_min_(0))
+        return torch.cat(leverages)
 
     def width(self, context: Context) -> Tensor:
         """The root of the leverage, times the span of the rewards."""
@@ -116,7 +125,7 @@ class Ridge(Oracle):
 
 
 def _with_one(features: Tensor) -> Tensor:
-    return pad(features, (0, 1), value=1)
+    return pad(features, (0, 1), value=1).double()
 
 
 def _inputs(context: Context) -> Tensor:
@@ -126,10 +135,13 @@ def _inputs(context: Context) -> Tensor:
     return _with_one(context.x.flatten(1))
 
 
+def _tiles(context: Context, width: int) -> Iterator[tuple[Tensor, Tensor]]:
+    """(x, 1) and each action's (a, 1), for a few rounds at a time."""
+    for tile in in_tiles(context, width):
+        assert tile.action_features is not None
+        yield _inputs(tile), _with_one(tile.action_features)
+
+
 def _products(x: Tensor, actions: Tensor) -> Tensor:
-    """(B, p), (B, K, d') -> (B K, p (d' + 1)): each input times each entry of (a, 1)."""
-    return (
-        torch.einsum("bp,bkd->bkpd", x.double(), _with_one(actions).double())
-        .flatten(2)
-        .flatten(0, 1)
-    )
+    """(B, p), (B, K, q) -> (B K, p q): each input times each of an action's entries."""
+    return (x[:, None, :, None] * actions[:, :, None]).flatten(2).flatten(0, 1)
