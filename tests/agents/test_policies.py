@@ -112,6 +112,23 @@ def test_tiles_change_nothing(monkeypatch, stream):
     torch.testing.assert_close(earned, torch.einsum("bnk,bk->n", advice, rounds.means.double()))
 
 
+def test_following_one_linear_policy_is_its_part_of_the_class():
+    context, linear = Linear(3, 4).draw(0, 50).context, LinearPolicies(Spec(3, 4), 9)
+    assert torch.equal(linear.mix(context, torch.eye(9).double()[5]), linear(context)[:, 5])
+
+
+def test_a_round_that_cannot_fit_is_refused_with_its_size(monkeypatch, unchanged):
+    spec, sets = Spec(0, None, action_features=2), torch.ones(1, 5000, 2)
+    finite, trained, sampling = EXP4(spec), PolicyEpsilonGreedy(spec), torchcb.LinTS(spec)
+    decision = trained.act(action_features=sets)
+    monkeypatch.setattr("torchcb.core.memory.memory_limit", lambda: 2**20)
+    for agent in (finite, sampling):
+        with unchanged(agent), pytest.raises(ValueError, match=r"5,?000.* would need .* GiB"):
+            agent.act(action_features=sets)
+    with unchanged(trained), pytest.raises(ValueError, match=r"minibatch .* would need"):
+        trained.learn(decision, [1])
+
+
 @pytest.mark.parametrize("advice", [[[2.0, -1.0]], [[0.2, 0.2]], [[math.nan, 1]], [1.0, 0.0]])
 def test_a_class_that_gives_no_distributions_is_named(advice):
     class Broken(PolicyClass):

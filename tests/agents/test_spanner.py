@@ -46,3 +46,11 @@ def test_it_decides_among_a_hundred_thousand_actions(play, device):
         for agent in (SpannerIGW, SquareCB)
     )
     assert spanner < squarecb / 4
+
+
+def test_fewer_points_than_axes_each_get_a_slot(stream):
+    points = torch.randn(3, 4, 50, generator=stream)
+    points[..., :20] = points[0, :, 30:] = 0
+    table = spanner_coefficients(points)
+    assert (table.sum(1) == 1).all()
+    assert (table.count_nonzero(1) == 1).all()

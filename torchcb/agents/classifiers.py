@@ -7,10 +7,11 @@ Each has `forward(context)`, the (B, K) probabilities of its best policy so far,
 import torch
 from torch import Tensor, nn
 
-from torchcb.agents.exploration import greedy, masked
+from torchcb.agents.exploration import greedy
 from torchcb.agents.policies import PolicyClass, as_policy_class, linear_scores, linear_shape
 from torchcb.core import Context, Decision, Float64, Spec, Stateful, pick
 from torchcb.core.checks import check_finite, check_shape
+from torchcb.core.memory import check_memory
 from torchcb.oracles.calls import cast, dtype_of, in_mode
 from torchcb.oracles.replay import Replay
 from torchcb.oracles.scales import RewardScale
@@ -84,6 +85,8 @@ class Ascent(Stateful):
         parts = [reward.new_empty(len(reward), 0) if part is None else part for part in given]
         if isinstance(self.module, LinearLogits):  # for a user's module, integers may be tokens
             parts = [part.to(self.module.weights.dtype) for part in parts]
+        row = sum(part[0].nbytes for part in parts) + 32 * decision.probs.shape[1]
+        check_memory("context", f"a minibatch of {MINIBATCH} such rounds", MINIBATCH * row)
         mask = context.mask
         if mask is None:
             mask = torch.ones_like(decision.probs, dtype=torch.bool)
@@ -99,7 +102,7 @@ class Ascent(Stateful):
     def _step(self, rows: Tensor) -> None:
         x, features, mask, action, propensity, reward = self.replay[rows]
         context = Context(x if x.numel() else None, features if features.numel() else None, mask)
-        logs = masked(self._logits(context), mask).log_softmax(1)
+        logs = self._logits(context).float().where(mask, -torch.inf).log_softmax(1)
         entropy = -(logs.exp() * logs.where(mask, 0)).sum(1)
         advantage = (reward - self.rewards.mean) / self.rewards.deviation
         (pick(logs, action).exp() * advantage / propensity + ENTROPY * entropy).mean().backward()

@@ -2,11 +2,12 @@
 
 import math
 
+import torch
 from torch import Tensor
 
 from torchcb.agents.base import Agent
 from torchcb.agents.classifiers import Enumeration
-from torchcb.agents.policies import PolicyClass, as_policy_class
+from torchcb.agents.policies import TILE, PolicyClass, as_policy_class
 from torchcb.core import Context, Decision, Spec
 from torchcb.core.checks import check_number
 from torchcb.oracles.base import require_scorable
@@ -50,8 +51,13 @@ class EXP4(Agent):
         self.register_number("offered", 0)
 
     def policy(self, context: Context) -> Tensor:
-        gains, policies = self.tally.gains(self.tally.rewards.high), self.tally.policies
-        mask = context.mask
+        gains = self.tally.gains(self.tally.rewards.high)
+        # Under a mask each round has its own eta, and so its own N weights.
+        tiles = [context] if context.mask is None else context.split(4 * TILE // len(gains))
+        return torch.cat([self._follow(tile, gains) for tile in tiles])
+
+    def _follow(self, context: Context, gains: Tensor) -> Tensor:
+        policies, mask = self.tally.policies, context.mask
         actions = int(self.count_actions(context)) if mask is None else mask.sum(1, keepdim=True)
         offered = gains.new_full((1,), self.offered) + actions
         eta = self.eta_scale * (math.log(policies.count) / offered).sqrt()

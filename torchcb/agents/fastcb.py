@@ -5,13 +5,13 @@ from typing import Literal
 from torch import Tensor
 
 from torchcb.agents.exploration import count_allowed, first_order_weighting
-from torchcb.agents.regression import RegressionAgent
+from torchcb.agents.untried import TriesUntried
 from torchcb.core import Context, Spec
 from torchcb.core.checks import check_choice, check_number
 from torchcb.oracles import Oracle
 
 
-class FastCB(RegressionAgent):
+class FastCB(TriesUntried):
     """SquareCB with gamma divided by the best action's predicted loss, or by its reward.
 
     Rewards are mapped to [0, 1] from their range so far, and a loss is 1 - reward. Gamma is
@@ -48,5 +48,5 @@ class FastCB(RegressionAgent):
         total = seen.count * abs(seen.mean - (seen.high if losses else seen.low)) / seen.span
         actions = predictions.new_zeros(1) + count_allowed(predictions, context.mask)
         gamma = self.gamma_scale * (total * actions.view(-1)).sqrt()
-        scores = (predictions - seen.low) / seen.span
+        scores = ((predictions - seen.low) / seen.span).clamp_(-1e100, 1e100)
         return first_order_weighting(scores, gamma, losses, context.mask)

@@ -9,11 +9,15 @@ from torch.nn.functional import pad
 
 from torchcb.agents.base import Agent
 from torchcb.agents.exploration import greedy
+from torchcb.agents.policies import greedy_
+from torchcb.agents.untried import with_untried
 from torchcb.core import Context, Decision, Spec, generator
 from torchcb.core.checks import check_choice, check_count, check_number
 from torchcb.core.memory import check_memory
 from torchcb.oracles import Ridge
-from torchcb.oracles.least_squares import TILE
+
+#: The most scores and slopes of LinTS's draws in memory at once.
+TILE = 2**18
 
 
 def confidence_radius(
@@ -80,14 +84,13 @@ class LinUCB(RidgeAgent):
         self.delta = check_number("delta", delta, high=1, above=True)
 
     def policy(self, context: Context) -> Tensor:
-        beta: float | Tensor
+        means, widths = self.oracle(context), self.oracle.leverage(context).sqrt()
         if isinstance(self.radius, str):
             information = self.oracle.fit.log_determinant().sum()
             beta = confidence_radius(information, self.penalty, self.noise, self.norm, self.delta)
-        else:
-            beta = self.radius * self.deviation
-        scores = self.oracle(context) + beta * self.oracle.leverage(context).sqrt()
-        return greedy(scores, context.mask)
+            return greedy(means + beta * widths, context.mask)
+        probs = greedy(means.add(widths, alpha=self.radius * self.deviation), context.mask)
+        return with_untried(probs, widths, context.mask)
 
 
 class LinTS(RidgeAgent):
@@ -96,7 +99,7 @@ class LinTS(RidgeAgent):
     Args:
         spec: The problem's shape.
         scale: The draws' spread, in standard deviations of the rewards times V^(-1/2).
-        draws: The number of draws. Probabilities are multiples of its inverse, ties aside.
+        draws: The number of draws. Each has an equal say in the probabilities.
         penalty: The ridge penalty.
         floor: The least probability that an allowed action gets.
         seed: Fixes every draw.
@@ -120,21 +123,30 @@ class LinTS(RidgeAgent):
     def policy(self, context: Context) -> Tensor:
         fit, stream = self.oracle.fit, generator(self.seed, "draws", self.updates)
         shape = fit.models, fit.features, self.draws
-        normal = torch.randn(shape, generator=stream, dtype=torch.float64, device="cpu")
-        offsets = self.scale * self.deviation * fit.spread(normal.to(self.device))
-        rows = max(1, TILE // (self.draws * (fit.features + int(self.count_actions(context)))))
-        tiles = (context[start : start + rows] for start in range(0, len(context), rows))
+        # Normal draws are several times faster in float32.
+        normal = torch.randn(shape, generator=stream, dtype=torch.float32, device="cpu")
+        offsets = fit.spread(normal.to(self.device, torch.float64))
+        if context.action_features is None:
+            offsets = offsets.permute(1, 2, 0).contiguous()
+        else:
+            offsets = offsets.reshape(self.oracle.spec.size + 1, -1, self.draws).mT.contiguous()
+        actions = int(self.count_actions(context))
+        check_memory(
+            "draws", f"{self.draws:,} draws of {actions:,} scores", 16 * self.draws * actions
+        )
+        tiles = context.split(TILE // (self.draws * (offsets.shape[2] + actions)))
         return torch.cat([self._vote(tile, offsets) for tile in tiles])
 
     def _vote(self, context: Context, offsets: Tensor) -> Tensor:
-        """(B, K) the share of the draws that favour each action."""
+        """(B, K) the share of the S draws that favour each action.
+
+        The draws' `offsets` are (d + 1, S, K), or (d + 1, S, d' + 1) with action features.
+        """
         x = offsets.new_empty(len(context), 0) if context.x is None else context.x.flatten(1)
-        x = pad(x.double(), (0, 1), value=1.0)
-        if context.action_features is None:
-            moves = torch.einsum("bp,kps->bsk", x, offsets)
-        else:
-            slopes = torch.einsum("bp,pds->bsd", x, offsets.reshape(x.shape[1], -1, self.draws))
-            # The last slope moves all the actions alike.
-            moves = slopes[..., :-1] @ context.action_features.double().mT
-        mask = None if context.mask is None else context.mask[:, None]
-        return greedy(self.oracle(context)[:, None] + moves, mask).mean(1)
+        moves = torch.tensordot(pad(x.double(), (0, 1), value=1.0), offsets, 1)
+        if context.action_features is not None:
+            moves = moves @ pad(context.action_features.double(), (0, 1), value=1.0).mT
+        widths = moves.square().mean(1).sqrt_()
+        scores = moves.mul_(self.scale * self.deviation).add_(self.oracle(context).unsqueeze(1))
+        probs = greedy_(scores, context.mask).mean(1)
+        return with_untried(probs, widths, context.mask)

@@ -7,12 +7,14 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from torchcb.agents.exploration import greedy
 from torchcb.core import Context, Float64, Spec, generator
-from torchcb.core.checks import check_count, check_range, check_seed, check_shape
+from torchcb.core.checks import check_count, check_finite, check_range, check_seed, check_shape
 from torchcb.core.memory import check_memory
 from torchcb.oracles.base import require_scorable
-from torchcb.oracles.least_squares import TILE
+from torchcb.oracles.calls import in_mode
+
+#: The most probabilities that the policies give at once, unless one round has more.
+TILE = 2**18
 
 
 class PolicyClass(Float64):
@@ -29,7 +31,8 @@ class PolicyClass(Float64):
     def forward(self, context: Context) -> Tensor:
         """(B, N, K) each policy's probabilities; one-hot for a deterministic policy.
 
-        Masked actions are removed afterwards. A policy that is left with none plays uniformly.
+        It is called in eval mode. Masked actions are removed afterwards, and a policy that is
+        left with none plays uniformly.
         """
         raise NotImplementedError(f"{type(self).__name__} must define forward(context)")
 
@@ -40,30 +43,34 @@ class PolicyClass(Float64):
 
     def earnings(self, context: Context, rewards: Tensor) -> Tensor:
         """(N, T) what each policy expects in all, under each of T tables (B, K, T) of rewards."""
-        parts = []
+        total = rewards.new_zeros(self.count, rewards.shape[2], dtype=torch.float64)
         for rows, advice in self._tiles(context):
             shape = len(advice), self.count, rewards.shape[1]
             check_shape(f"{type(self).__name__}'s policies", advice, shape)
-            parts.append((advice @ rewards[rows].double()).sum(0))
-        return torch.stack(parts).sum(0)
+            total += (advice @ rewards[rows].double()).sum(0)
+        return total
 
     def _tiles(self, context: Context) -> Iterator[tuple[slice, Tensor]]:
-        """The policies' checked probabilities, for a few rounds at a time."""
-        name = f"{type(self).__name__}'s policies"
+        """The policies' probabilities, for a few rounds at a time."""
         start, size = 0, 1  # the first round shows how much room each takes
         while start < len(context):
-            tile = context[rows := slice(start, start := start + size)]
-            with torch.no_grad():
-                advice = self(tile).double()
-            check_shape(name, advice, (len(tile), self.count, "K"))
-            check_range(name, advice, 0, 1, "probabilities")
-            check_range(name, advice.sum(2), 1 - 1e-4, 1 + 1e-4, "rows that add up to 1")
-            if tile.mask is not None:
-                check_shape(name, advice, (len(tile), self.count, tile.mask.shape[1]))
-                advice = advice * (allowed := tile.mask.unsqueeze(1))
-                advice = advice.where(advice.any(2, keepdim=True), allowed)
-            yield rows, advice / advice.sum(2, keepdim=True)
+            rows = slice(start, start := start + size)
+            yield rows, (advice := self._advice(context[rows]))
             size = max(1, TILE // advice[0].numel())
+
+    def _advice(self, context: Context) -> Tensor:
+        """What `forward` gives, checked and masked."""
+        name = f"{type(self).__name__}'s policies"
+        with torch.no_grad(), in_mode(self, training=False):
+            advice = self(context).double()
+        check_shape(name, advice, (len(context), self.count, "K"))
+        check_range(name, advice, 0, 1, "probabilities")
+        check_range(name, advice.sum(2), 1 - 1e-4, 1 + 1e-4, "rows that add up to 1")
+        if context.mask is not None:
+            check_shape(name, advice, (len(context), self.count, context.mask.shape[1]))
+            advice = advice * (allowed := context.mask.unsqueeze(1))
+            advice = advice.where(advice.any(2, keepdim=True), allowed)
+        return advice / advice.sum(2, keepdim=True)
 
 
 class LinearPolicies(PolicyClass):
@@ -88,12 +95,37 @@ class LinearPolicies(PolicyClass):
         check_memory("policies", f"weights of shape {shape}", 8 * math.prod(shape), "use fewer")
         stream = generator(seed, "policies")
         weights = torch.randn(shape, generator=stream, dtype=torch.float64, device="cpu")
-        self.register_buffer("weights", weights)
+        # In this layout all the policies' scores are one matrix product, with no copy.
+        self.register_buffer("weights", weights.transpose(0, 1).contiguous().transpose(0, 1))
 
     def forward(self, context: Context) -> Tensor:
-        scores = linear_scores(self.weights, context.x, context.action_features)
-        mask = None if context.mask is None else context.mask.unsqueeze(1)
-        return greedy(scores.expand(len(context), -1, -1), mask)
+        return self._play(context, self.weights)
+
+    def mix(self, context: Context, weights: Tensor) -> Tensor:
+        if type(self) is LinearPolicies and weights.count_nonzero() == weights.ndim == 1:
+            return self._play(context, self.weights[weights > 0])[:, 0]  # the rest have no say
+        return super().mix(context, weights)
+
+    def _advice(self, context: Context) -> Tensor:
+        return self(context) if type(self) is LinearPolicies else super()._advice(context)
+
+    def _play(self, context: Context, weights: Tensor) -> Tensor:
+        features = context.action_features
+        actions = weights.shape[2] if features is None else features.shape[1]
+        shape = len(context), len(weights), actions
+        check_memory("policies", f"scores of shape {shape}", 16 * math.prod(shape), "use fewer")
+        scores = linear_scores(weights, context.x, features).expand(shape).contiguous()
+        return greedy_(scores, context.mask)
+
+
+def greedy_(scores: Tensor, mask: Tensor | None) -> Tensor:
+    """`greedy` for (B, N, K) scores under a (B, K) mask, in place and so in far fewer passes."""
+    if mask is not None:
+        scores.masked_fill_(~mask.unsqueeze(1), -torch.inf)
+    best = scores.amax(2, keepdim=True)
+    check_finite("the context's scores", best)
+    # A matrix product may round the scores of equal actions differently.
+    return scores.ge_(best - 1e-13 * best.abs()).div_(scores.sum(2, keepdim=True))
 
 
 def linear_shape(spec: Spec) -> tuple[int, int]:

@@ -6,12 +6,15 @@ from torch import Tensor
 from torchcb.agents.base import Agent
 from torchcb.agents.exploration import boltzmann, chance_of_best, greedy, uniform
 from torchcb.agents.regression import RegressionAgent
+from torchcb.agents.untried import TriesUntried
 from torchcb.core import Context, Decision, Spec
 from torchcb.core.checks import check_number
 from torchcb.core.records import take
-from torchcb.oracles import Oracle
+from torchcb.oracles import Oracle, Ridge
 from torchcb.oracles.base import require_scorable
-from torchcb.oracles.least_squares import TILE
+
+#: The most actions whose chances are integrated at once, so that the grid stays in the cache.
+TILE = 2**12
 
 
 class Uniform(Agent):
@@ -43,7 +46,7 @@ class Greedy(RegressionAgent):
         return greedy(predictions, context.mask)
 
 
-class Boltzmann(RegressionAgent):
+class Boltzmann(TriesUntried):
     """Plays each action in proportion to exp(prediction / temperature).
 
     Args:
@@ -70,7 +73,7 @@ class Boltzmann(RegressionAgent):
         return boltzmann(predictions, unit and 1 / (self.temperature * unit), context.mask)
 
 
-class WidthAgent(RegressionAgent):
+class WidthAgent(TriesUntried):
     """Explores by a multiple of its oracle's width. Subclasses write `doubt`.
 
     Until two rewards differ a width has no unit, and play is uniform.
@@ -92,14 +95,13 @@ class WidthAgent(RegressionAgent):
                 f"NeuralLinear, got {type(oracle).__name__}"
             )
 
-    def doubt(self, predictions: Tensor, widths: Tensor, mask: Tensor | None) -> Tensor:
-        """(B, K) probabilities from (B, K) predictions and scaled widths."""
-        raise NotImplementedError
-
     def explore(self, predictions: Tensor, context: Context) -> Tensor:
-        if not self.rewards.span:
-            return greedy(torch.zeros_like(predictions), context.mask)
-        return self.doubt(predictions, self.scale * self.width(context), context.mask)
+        return greedy(torch.zeros_like(predictions), context.mask)
+
+    def estimate(self, context: Context) -> tuple[Tensor, Tensor]:
+        if isinstance(self.oracle, Ridge):  # its estimate has a typical row's width, not this row's
+            return self.predictions(context), self.width(context)
+        return super().estimate(context)
 
 
 class UCB(WidthAgent):
@@ -113,8 +115,8 @@ class UCB(WidthAgent):
         seed: Fixes the draws of actions.
     """
 
-    def doubt(self, predictions: Tensor, widths: Tensor, mask: Tensor | None) -> Tensor:
-        return greedy(predictions + widths, mask)
+    def doubt(self, predictions: Tensor, widths: Tensor, context: Context) -> Tensor:
+        return greedy(predictions.add(widths, alpha=self.scale), context.mask)
 
 
 class Thompson(WidthAgent):
@@ -141,7 +143,8 @@ class Thompson(WidthAgent):
     ) -> None:
         super().__init__(oracle, scale, floor, spec, seed)
 
-    def doubt(self, predictions: Tensor, widths: Tensor, mask: Tensor | None) -> Tensor:
-        size = max(1, TILE // (32 * predictions.shape[1]))
+    def doubt(self, predictions: Tensor, widths: Tensor, context: Context) -> Tensor:
+        size = max(1, TILE // predictions.shape[1])
+        widths, mask = self.scale * widths, context.mask
         tiles = (slice(start, start + size) for start in range(0, len(predictions), size))
         return torch.cat([chance_of_best(predictions[t], widths[t], take(mask, t)) for t in tiles])

@@ -9,12 +9,15 @@ from torchcb.agents.regression import RegressionAgent
 from torchcb.agents.squarecb import adaptive_gamma
 from torchcb.core import Context, Spec
 from torchcb.core.checks import check_number
+from torchcb.core.records import take
 from torchcb.oracles import Oracle
 
 #: No coefficient in a spanner is larger than this.
 SLACK = 2.0
 #: A direction counts as absent where less than this fraction of its column is left.
 NEGLIGIBLE = 1e-12
+#: The most features that are worked on at once, unless one round has more.
+TILE = 2**18
 
 
 def spanner_coefficients(points: Tensor) -> Tensor:
@@ -38,10 +41,18 @@ def spanner_coefficients(points: Tensor) -> Tensor:
         table[rows, slot] = line / line[rows, point].where(wanted, 1)[:, None]
         table[rows, :, point] = unit.where(wanted[:, None], column)
 
-    for axis in range(table.shape[1]):
+    axis = 0
+    while axis < table.shape[1]:
         size, point = table[:, axis].abs().max(1)
-        swap(torch.full_like(rows, axis), point, size > NEGLIGIBLE)
-        table[:, axis] *= (size > NEGLIGIBLE)[:, None]
+        if (present := size > NEGLIGIBLE).any():
+            swap(torch.full_like(rows, axis), point, present)
+            table[:, axis] *= present[:, None]
+            axis += 1
+        else:  # K points fill at most K slots, so a long run of axes may be absent
+            left = table[:, axis:].abs().amax((0, 2)) > NEGLIGIBLE
+            absent = int((left.cumsum(0) == 0).sum())
+            table[:, axis : axis + absent] = 0
+            axis += absent
     while True:
         size, slot = torch.maximum(table.amax(2), -table.amin(2)).max(1)
         if not (size > SLACK).any():
@@ -105,8 +116,13 @@ class SpannerIGW(RegressionAgent):
             raise ValueError("action_features: SpannerIGW needs them, got none")
         if not self.rewards.span:
             return greedy(torch.zeros_like(predictions), context.mask)
-        features = pad(context.action_features, (0, 1), value=1)
-        gamma = adaptive_gamma(features.shape[2], self.learned, self.rewards.deviation)
-        return spanner_weighting(
-            predictions, features, self.gamma_scale * float(gamma), context.mask
-        )
+        _, actions, columns = context.action_features.shape
+        gamma = float(adaptive_gamma(columns + 1, self.learned, self.rewards.deviation))
+        size, parts = max(1, TILE // (actions * columns)), []
+        for rows in (slice(start, start + size) for start in range(0, len(context), size)):
+            features = pad(context.action_features[rows], (0, 1), value=1)
+            mask = take(context.mask, rows)
+            parts.append(
+                spanner_weighting(predictions[rows], features, self.gamma_scale * gamma, mask)
+            )
+        return torch.cat(parts)
