@@ -1,0 +1,63 @@
+"""The seed and the saved state fix all that an agent does, and acting keeps nothing."""
+
+import pickle
+import weakref
+
+import torch
+
+import torchcb
+
+from .conftest import ROUNDS
+from .roster import Network, build, every_agent, problem
+
+
+@every_agent()
+def test_continues_exactly_from_a_file_that_holds_no_pickled_code(name, play, device, tmp_path):
+    env, path = problem(name), tmp_path / "agent.pt"
+    agent = build(name, floor=0.0 if env.spec.coordinates else 0.01, seed=3).to(device)
+    play(agent, env, 60, batch_size=30)
+    torchcb.save(agent, path)
+    assert torch.load(path, weights_only=True)["format"] == 1
+    module = Network(env.spec) if name == "SquareCB-Neural" else None
+    loaded = torchcb.load(path, module).to(device)
+    assert torch.equal(*(play(one, env, ROUNDS, 60, batch_size=45) for one in (agent, loaded)))
+    torch.testing.assert_close(loaded.state_dict(), agent.state_dict(), rtol=0, atol=0)
+
+
+@every_agent()
+def test_seeds_differ_and_repeat(name, play):
+    """The floor gives a deterministic agent something to draw."""
+    env = problem(name)
+    floor = 0.0 if env.spec.coordinates else 0.05
+    first, again, other = (
+        play(build(name, floor=floor, seed=seed), env, 40, batch_size=20) for seed in (1, 1, 2)
+    )
+    assert torch.equal(first, again)
+    assert not torch.equal(first, other)
+
+
+@every_agent()
+def test_memory_does_not_grow_with_predictions(name, trained, context):
+    """A pickle holds all that the agent can reach, whether or not that is in its state."""
+    sizes, kept = [], []
+    for _ in range(2):
+        for _ in range(5):
+            decision = trained.act(context)
+            assert trained.probs(context).grad_fn is decision.probs.grad_fn is None
+            kept.append(weakref.ref(decision.probs))
+        sizes.append(len(pickle.dumps(trained)))
+    del decision
+    assert not any(reference() is not None for reference in kept)
+    assert sizes[1] < sizes[0] + 100  # counters and addresses may gain a digit
+
+
+@every_agent()
+def test_makes_tensors_on_its_own_device(name, context):
+    agent, reward = build(name), torch.arange(20.0)
+    masked = context[:]
+    if context.choices is None:
+        masked.mask = torch.ones(20, 6, dtype=torch.bool)
+    with torch.device("meta"):
+        for given in (context, masked, context):
+            agent.learn(decision := agent.act(given), reward)
+    assert decision.probs.device.type == "cpu"
