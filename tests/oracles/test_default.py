@@ -145,11 +145,14 @@ def test_a_member_that_could_outgrow_memory_is_left_out(spec, members, stream):
     assert agent.probs(x).std(1).min() > 0
 
 
-def test_it_plays_wide_rows_with_a_half_life(play):
-    env = Linear(300, 3)
-    agent = SquareCB(oracles.default(env.spec, half_life=100))
-    assert play(agent, env, 60, batch_size=20).isfinite().all()
-    assert agent.optimism == 0
+def test_the_network_alone_still_tries_a_late_action(stream):
+    agent = SquareCB(oracles.default(Spec(300, 3), hidden=(16,), half_life=100))
+    assert len(agent.oracle.oracles) == 1
+    for offered in [2] * 15 + [3] * 10:
+        x = torch.randn(20, 300, generator=stream)
+        decision = agent.act(x, mask=torch.arange(3) < offered)
+        agent.learn(decision, torch.tensor([0.0, 0.6, 1])[decision.action])
+    assert decision.probs[:, 2].mean() > 0.8
 
 
 @pytest.mark.parametrize("name", ["Kernel", "MLP", "NeuralLinear"])

@@ -50,9 +50,9 @@ def test_the_shortcuts_agree_with_forward(spec, stream):
     torch.testing.assert_close(oracle.played(context, action), oracle(context)[range(60), action])
 
 
-@pytest.mark.parametrize("columns", [3, 130])
-def test_many_actions_asked_together_answer_as_each_does_alone(columns, stream):
-    oracle, twin = (Kernel(Spec(columns, 12), capacity=150) for _ in range(2))
+@pytest.mark.parametrize(("columns", "actions"), [(3, 40), (130, 12)])
+def test_many_actions_asked_together_answer_as_each_does_alone(columns, actions, stream):
+    oracle, twin = (Kernel(Spec(columns, actions), capacity=150) for _ in range(2))
     odds, queries = 0.5 ** torch.arange(11.0), Context(torch.randn(12, columns, generator=stream))
     for size in (1, 2, 30, 3, 1, 60, 9, 200, 20, 1, 30):
         context = Context(torch.randn(size, columns, generator=stream))

@@ -73,3 +73,17 @@ def test_it_is_saved_with_its_oracles(tmp_path, play):
 def test_anything_but_distinct_oracles_is_refused(oracles):
     with pytest.raises(ValueError, match="oracles: expected 1 to 8"):
         Mixture(SPEC, oracles)
+
+
+@pytest.mark.parametrize(
+    "fault",
+    [lambda v: v * torch.nan, lambda v: v + torch.inf, lambda v: v[:, :1], torch.Tensor.tolist],
+)
+def test_a_members_bad_answer_is_named_and_changes_nothing(fault, play, unchanged):
+    agent = SquareCB(Mixture(SPEC, [Ridge(SPEC), own := Noisy()]))
+    play(agent, Linear(4, 3), 10, batch_size=5)
+    decision = agent.act(torch.eye(4))
+    own.register_forward_hook(lambda *call: fault(call[-1]))
+    for call in (lambda: agent.act(torch.eye(4)), lambda: agent.learn(decision, torch.ones(4))):
+        with unchanged(agent), pytest.raises(ValueError, match="Noisy's predictions: expected"):
+            call()

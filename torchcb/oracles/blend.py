@@ -88,12 +88,17 @@ class Blend(Mixture):
         self.lr, self.replays, self.seed = lr, replays, check_seed(seed)
         self.tally = Tally(spec.actions)
         self.register_number("highest", 0)
-        if not self.offers("width"):  # the network is alone
-            self.suggested_optimism = Oracle.suggested_optimism
+        if not self._with_width:  # the network is alone
             self.suggested_gamma_scale = Oracle.suggested_gamma_scale
 
+    def offers(self, method: str) -> bool:
+        return method == "width" or super().offers(method)
+
     def estimate(self, context: Context) -> tuple[Tensor, Tensor]:
-        means, width = super().estimate(context)
+        if self._with_width:
+            means, width = super().estimate(context)
+        else:
+            width = torch.zeros_like(means := self(context))
         if not (span := self.rewards.span):
             return means, width
         low, high, mask = self.rewards.low, self.rewards.high, context.mask

@@ -41,17 +41,25 @@ def fuse(adam: Optimizer) -> None:
 
 def descend(optimizer: Optimizer, loss: Tensor) -> None:
     """Take one step, and leave no gradients behind."""
-    parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
     try:
         loss.backward()
         if not isinstance(optimizer, torch.optim.SparseAdam):  # most others need dense gradients
-            for parameter in parameters:
+            for parameter in _parameters(optimizer):
                 if parameter.grad is not None and parameter.grad.is_sparse:
                     parameter.grad = parameter.grad.to_dense()
         optimizer.step()
     finally:
-        for parameter in parameters:
-            parameter.grad = None
+        clear_gradients(optimizer)
+
+
+def clear_gradients(optimizer: Optimizer) -> None:
+    """`zero_grad` without its profiler hooks, which weigh on a small network's step."""
+    for parameter in _parameters(optimizer):
+        parameter.grad = None
+
+
+def _parameters(optimizer: Optimizer) -> list[Tensor]:
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
 
 def snapshot(

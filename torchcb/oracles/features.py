@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from torchcb.core import Float64
+from torchcb.core import Float64, Part
 from torchcb.oracles.pairs import z_scores
 from torchcb.oracles.scales import Standardize
 
@@ -20,12 +20,14 @@ class Ranks(Float64):
     Ranks spread out a skewed column and tame its outliers. The z-score keeps its tails apart.
     """
 
-    ordered: Tensor  # (d, n)
+    ordered = Part()  # (d, n)
+    standardize = Part()
 
     def __init__(self, columns: int) -> None:
         super().__init__()
         self.standardize = Standardize(columns)
         self.register_resizable("ordered", torch.zeros(columns, 1, dtype=torch.float64))
+        self._made: tuple[Tensor, Tensor] | None = None
 
     def fit(self, sample: Tensor) -> None:
         """Take the ranks from these (n, d) rows, and forget any earlier ones."""
@@ -36,11 +38,18 @@ class Ranks(Float64):
 
     def forward(self, rows: Tensor, columns: slice = slice(None)) -> Tensor:
         """(n, d) rows, or those of their `columns` alone."""
-        ordered, values = self.ordered[columns], rows.T.contiguous()
-        twice = torch.searchsorted(ordered, values)
-        twice += torch.searchsorted(ordered, values, right=True)
+        steps = self._steps() if columns == slice(None) else self._steps()[columns]
+        twice = torch.searchsorted(steps, rows.T.contiguous(), right=True)
         scores = z_scores(self.standardize, rows, columns).mul_(TAILS).sub_(3**0.5)
-        return scores.add_(twice.T, alpha=3**0.5 / ordered.shape[1])
+        return scores.add_(twice.T, alpha=2 * 3**0.5 / steps.shape[1])
+
+    def _steps(self) -> Tensor:
+        """(d, 2 n) each value and the next float: one search counts those below and those up to."""
+        if self._made is None or self._made[0] is not self.ordered:
+            ordered = self.ordered
+            above = ordered.nextafter(ordered.new_tensor(torch.inf))
+            self._made = ordered, torch.stack([ordered, above], 2).flatten(1).sort(1).values
+        return self._made[1]
 
 
 def outer_mean(rows: Tensor) -> Tensor:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import one_hot, pad
 
-from torchcb.core import Float64
+from torchcb.core import Float64, Part
 
 #: The noise that no number of merged rows averages away. It keeps the matrix well conditioned.
 NUGGET = 0.002
@@ -59,7 +59,10 @@ def posterior(
 
 
 def _mean(cross: Tensor, solution: Tensor, prior: float) -> Tensor:
-    return (cross @ _coefficients(solution, prior).unsqueeze(-1)).squeeze(-1).add_(prior)
+    coefficients = _coefficients(solution, prior)
+    if cross.ndim == 2:
+        return torch.mv(cross, coefficients).add_(prior)
+    return torch.bmm(cross, coefficients.unsqueeze(2)).squeeze(2).add_(prior)
 
 
 def _coefficients(solution: Tensor, prior: float) -> Tensor:
@@ -97,11 +100,11 @@ class GaussianProcess(Float64):
     and mapped to points by the `embed` of each call, so that the map can change with a `refit`.
     """
 
-    rows: Tensor  # (n, d + 1), with the target last
-    counts: Tensor  # (n,)
-    points: Tensor  # (n, d)
-    factor: Tensor  # (n, n), the lower Cholesky factor of kernel + noise
-    solution: Tensor  # (n, 2), the inverse of that matrix times (target, 1)
+    rows = Part()  # (n, d + 1), with the target last
+    counts = Part()  # (n,)
+    points = Part()  # (n, d)
+    factor = Part()  # (n, n), the lower Cholesky factor of kernel + noise
+    solution = Part()  # (n, 2), the inverse of that matrix times (target, 1)
 
     def __init__(self, columns: int, noise: float, capacity: int) -> None:
         super().__init__()
@@ -149,8 +152,9 @@ class GaussianProcess(Float64):
         means, cross = _mean(cross, solution, prior), _whitened(self.factor, cross)
         block.diagonal().add_(self.noise + NUGGET)
         corner = torch.linalg.cholesky(block.addmm(cross, cross.T, alpha=-1))
-        factor = pad(self.factor, (0, count, 0, count))
-        factor[known:] = torch.cat([cross, corner], 1)
+        factor = below.new_empty(known + count, known + count)
+        factor[:known, :known], factor[:known, known:] = self.factor, 0
+        torch.cat([cross, corner], 1, out=factor[known:])
         self._solve(factor)
         return means
 

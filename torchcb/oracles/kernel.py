@@ -1,18 +1,19 @@
 """Kernel regression with a learned metric."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 
-from torchcb.core import Context, Spec
+from torchcb.core import Context, Part, Spec
 from torchcb.core.checks import check_count, check_number
 from torchcb.core.memory import check_memory
+from torchcb.core.records import group_rows
 from torchcb.oracles.base import Oracle, require_scorable
 from torchcb.oracles.features import Ranks, learn_metrics, outer_mean, stretch, stretch_each
 from torchcb.oracles.gaussian_process import GaussianProcess
-from torchcb.oracles.pairs import in_tiles, pair, parts, slices
+from torchcb.oracles.pairs import in_tiles, joined, pair, parts, slices
 from torchcb.oracles.replay import Replay
 from torchcb.oracles.scales import RewardScale, check_scalable
 from torchcb.oracles.shelves import Shelves
@@ -45,7 +46,9 @@ class Kernel(Oracle):
     """
 
     spec: Spec
+    ranks, rewards, sample = Part(), Part(), Part()
     self_contained = True
+    suggested_optimism = 0.5
     due: float
     prior: float
 
@@ -83,7 +86,7 @@ class Kernel(Oracle):
     def played(self, context: Context, action: Tensor) -> Tensor:
         ranks = self.ranks(_columns(context, action))
         means = ranks.new_empty(len(context))
-        for index, own in self._owners(action):
+        for index, own in self._owned(action).items():
             model = self.models[index]
             for rows in slices(len(own), self.capacity):
                 points = stretch(ranks[own[rows]], model.metric)
@@ -102,7 +105,7 @@ class Kernel(Oracle):
         rows, ranks = torch.cat([columns, reward.unsqueeze(1)], 1), self.ranks(columns)
         means = torch.empty_like(reward)
         self.rewards.add(reward)
-        for index, own in self._owners(action):
+        for index, own in self._owned(action).items():
             model = self.models[index]
             points = stretch(ranks.index_select(0, own), model.metric)
             before = model.add(
@@ -145,12 +148,10 @@ class Kernel(Oracle):
     def _embedding(self, model: "_Model") -> Callable[[Tensor], Tensor]:
         return lambda columns: stretch(self.ranks(columns), model.metric)
 
-    def _owners(self, action: Tensor) -> Iterator[tuple[int, Tensor]]:
+    def _owned(self, action: Tensor) -> dict[int, Tensor]:
         """Each model that one of the (B,) actions belongs to, with the numbers of its rows."""
-        owner = torch.zeros_like(action) if self.spec.action_features else action
-        ordered, order = owner.sort(stable=True)
-        touched, counts = torch.unique_consecutive(ordered, return_counts=True)
-        return zip(touched.tolist(), order.split(counts.tolist()), strict=True)
+        rows = torch.arange(action.shape[0], device=action.device)
+        return group_rows(rows, None if self.spec.action_features else action)
 
     def _each(self, context: Context, variance: bool) -> Tensor:
         """The means, and the variances if asked for: (1 or 2, B, K), in tiles of bounded size."""
@@ -159,7 +160,7 @@ class Kernel(Oracle):
         for ranks in map(self._ranked, in_tiles(context, metrics.shape[1])):
             for rows in slices(len(ranks), width):
                 tiles.append(shelves.ask(stretch_each(ranks[rows], metrics), self.prior, variance))
-        answers = torch.cat(tiles, 2).mT
+        answers = joined(tiles, 2).mT
         if context.action_features is None:
             return answers
         return answers.view(len(answers), *context.action_features.shape[:2])
@@ -192,7 +193,7 @@ class Kernel(Oracle):
 class _Model(GaussianProcess):
     """A process, and the metric that takes ranks to its points."""
 
-    metric: Tensor
+    metric = Part()
 
     def __init__(self, columns: int, noise: float, capacity: int) -> None:
         super().__init__(columns, noise, capacity)

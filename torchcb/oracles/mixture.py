@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import one_hot
 
-from torchcb.core import Context, Float64, Spec, pick
+from torchcb.core import Context, Float64, Part, Spec, pick
 from torchcb.core.checks import check_finite, check_number, check_shape
 from torchcb.oracles.base import Oracle
 from torchcb.oracles.calls import estimate, predict, teach
@@ -38,9 +38,7 @@ class Stacking(Float64):
 
     count: int
     error: float
-    candidates: Tensor
-    products: Tensor
-    weights: Tensor
+    candidates, products, weights = Part(), Part(), Part()
 
     def __init__(self, predictors: int, head_start: float = 0.0, memory: float = math.inf) -> None:
         super().__init__()
@@ -79,6 +77,8 @@ class Mixture(Oracle):
     """
 
     spec: Spec
+    stacking, rewards = Part(), Part()
+    suggested_optimism = 0.5
 
     def __init__(
         self,
@@ -98,36 +98,37 @@ class Mixture(Oracle):
         self.head_start = check_number("head_start", head_start)
         self.oracles, self.members = given, nn.ModuleList(given)
         self.self_contained = all(oracle.self_contained for oracle in given)
-        self.stacking, self.rewards = (
-            Stacking(len(given), head_start, 4 * (half_life or math.inf)),
-            RewardScale(spec.reward_range, half_life),
-        )
+        self.stacking = Stacking(len(given), head_start, 4 * (half_life or math.inf))
+        self.rewards = RewardScale(spec.reward_range, half_life)
+        self._with_width = [index for index, oracle in enumerate(given) if oracle.offers("width")]
+        if not self.offers("width"):
+            self.suggested_optimism = 0.0
 
     def forward(self, context: Context) -> Tensor:
-        return self._stacked([predict(o, context) for o in self.oracles]) @ self.stacking.weights
+        means = [self._predictions(oracle, context) for oracle in self.oracles]
+        return self._stacked(means) @ self.stacking.weights
 
     def width(self, context: Context) -> Tensor:
         """The weighted mean of the widths of those that have one, each at most the span."""
         return self.estimate(context)[1]
 
     def estimate(self, context: Context) -> tuple[Tensor, Tensor]:
-        means, widths = [], {}
-        for index, oracle in enumerate(self.oracles):
-            if oracle.offers("width"):
-                mean, widths[index] = estimate(oracle, context)
-            else:
-                mean = predict(oracle, context)
-            means.append(mean)
-        if not widths:
+        if not self._with_width:
             raise NotImplementedError("Mixture has no width, since none of its oracles has")
-        weights = self.stacking.weights[list(widths)] + 1e-9
-        capped = torch.stack(list(widths.values()), 2).double().clamp_max_(self.rewards.span)
+        means, widths = [], []
+        for index, oracle in enumerate(self.oracles):
+            if index in self._with_width:
+                mean, width = estimate(oracle, context)
+                means.append(self._checked(oracle, "predictions", mean, context))
+                widths.append(self._checked(oracle, "width", width, context).double())
+            else:
+                means.append(self._predictions(oracle, context))
+        weights = self.stacking.weights[self._with_width] + 1e-9
+        capped = torch.stack(widths, 2).clamp_max_(self.rewards.span)
         return self._stacked(means) @ self.stacking.weights, capped @ (weights / weights.sum())
 
     def offers(self, method: str) -> bool:
-        if method == "width":
-            return any(oracle.offers("width") for oracle in self.oracles)
-        return super().offers(method)
+        return bool(self._with_width) if method == "width" else super().offers(method)
 
     def update(self, context: Context, action: Tensor, reward: Tensor) -> None:
         reward = self.check_feedback(context, action, reward)
@@ -143,7 +144,7 @@ class Mixture(Oracle):
             if type(oracle) is Kernel:
                 means[index] = oracle.absorb(context, action, reward)
             else:
-                means[index] = _played(oracle, context, action)
+                means[index] = self._played(oracle, context, action)
                 teach(oracle, context, action, reward)
         stacked = self._stacked([means[index] for index in sorted(means)])
         # Until two rewards differ, errors only show where each oracle happened to start.
@@ -152,13 +153,36 @@ class Mixture(Oracle):
         self.rewards.add(reward, context.round)
         return stacked
 
+    @torch.no_grad()
+    def _played(self, oracle: Oracle, context: Context, action: Tensor) -> Tensor:
+        """(B,) predictions, checked: one NaN would spoil the mix for good."""
+        if oracle.self_contained and _safety(oracle):
+            means = oracle.played(context, action)
+        else:
+            means = pick(self._predictions(oracle, context), action)
+        check_finite(f"{type(oracle).__name__}'s predictions", means)
+        return means
+
+    def _predictions(self, oracle: Oracle, context: Context) -> Tensor:
+        return self._checked(oracle, "predictions", predict(oracle, context), context)
+
+    def _checked(self, oracle: Oracle, what: str, values: Tensor, context: Context) -> Tensor:
+        """A member's (B, K) answer, before the mix hides whose fault it has."""
+        if _safety(oracle) == 2:
+            return values
+        name, features = f"{type(oracle).__name__}'s {what}", context.action_features
+        if not isinstance(values, Tensor):
+            raise ValueError(f"{name}: expected a tensor, got {values!r:.60}")
+        actions = self.spec.actions or "K" if features is None else features.shape[1]
+        check_shape(name, values, (len(context), actions))
+        if context.mask is not None:
+            values = values.masked_fill(~context.mask, 0)
+        check_finite(name, values)
+        return values
+
     def _stacked(self, means: list[Tensor]) -> Tensor:
         """(..., M), at most a span outside the rewards' range, so that no outlier swamps a mix."""
         middle, reach = self.rewards.middle, 1.5 * self.rewards.span
-        if len({mean.shape for mean in means}) > 1:
-            named = zip(self.oracles, means, strict=True)
-            got = ", ".join(f"{tuple(mean.shape)} from {type(o).__name__}" for o, mean in named)
-            raise ValueError(f"oracles: expected predictions of one shape, got {got}")
         stacked = torch.stack([mean.double() for mean in means], -1)
         return stacked.clamp_(middle - reach, middle + reach)
 
@@ -168,16 +192,3 @@ def _safety(oracle: Oracle) -> int:
     if not type(oracle).__module__.startswith("torchcb."):
         return 0
     return 2 if isinstance(oracle, Kernel | Ridge) else 1
-
-
-@torch.no_grad()
-def _played(oracle: Oracle, context: Context, action: Tensor) -> Tensor:
-    """(B,) predictions, checked: one NaN would spoil the mix for good."""
-    name = f"{type(oracle).__name__}'s predictions"
-    if oracle.self_contained:
-        means = oracle.played(context, action)
-    else:
-        check_shape(name, every := predict(oracle, context), (len(context), "K"))
-        means = pick(every, action)
-    check_finite(name, means)
-    return means

@@ -14,9 +14,12 @@ from torchcb.core.memory import check_memory
 from torchcb.oracles.base import require_scorable
 from torchcb.oracles.descent import OptimizerChoice
 from torchcb.oracles.neural import COPIES, Loss, Neural
-from torchcb.oracles.pairs import in_tiles, pair, parts, slices
+from torchcb.oracles.pairs import in_tiles, joined, pair, parts, slices
 from torchcb.oracles.perceptron import Perceptron, layer_sizes
 from torchcb.oracles.scales import check_scalable
+
+#: Up to this learning rate, an update with Adam keeps no copy of the weights to go back to.
+SAFE_LR = 0.01
 
 
 class MLP(Neural):
@@ -81,18 +84,23 @@ class MLP(Neural):
             self.module.played(x[rows], None if played is None else played[rows], action[rows])
             for rows in slices(len(x), self._widest + x.shape[1])
         ]
-        return self._means(torch.cat(outputs))
+        return self._means(joined(outputs))
 
     @torch.no_grad()
     def embed(self, context: Context) -> Tensor:
         """What goes into the last layer: (B, H), or (B, K, H) with action features."""
         tiles = in_tiles(context, self._widest)
-        return torch.cat([self.module.embed(*parts(tile)) for tile in tiles])
+        return joined([self.module.embed(*parts(tile)) for tile in tiles])
 
     def check_feedback(self, context: Context, action: Tensor, reward: Any) -> Tensor:
         reward = super().check_feedback(context, action, reward)
         check_scalable(context)
         return reward
+
+    def _may_diverge(self) -> bool:
+        """Adam moves a weight by about `lr` a step, and the inputs and the targets are bounded."""
+        gentle = self.optimizer in ("adam", "adamw") and self.lr <= SAFE_LR
+        return not (gentle and self.module.dtype in (torch.float32, torch.float64))
 
     def _observe(self, x: Any, played: Tensor | None) -> None:
         self.module.standardize.add(pair(x.flatten(1), played).flatten(0, -2))

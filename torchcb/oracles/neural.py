@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.optim import Optimizer
 
-from torchcb.core import Context, Spec, pick, seeded
+from torchcb.core import Context, Part, Spec, pick, seeded
 from torchcb.core.checks import check_choice, check_count, check_number, check_seed, check_shape
 from torchcb.core.inputs import check_action
 from torchcb.core.memory import check_memory
@@ -21,12 +21,13 @@ from torchcb.oracles.descent import (
     OPTIMIZERS,
     OptimizerChoice,
     build_optimizer,
+    clear_gradients,
     descend,
     fuse,
     snapshot,
 )
 from torchcb.oracles.forgetting import check_half_life, recency
-from torchcb.oracles.pairs import TILE, in_tiles, slices
+from torchcb.oracles.pairs import TILE, in_tiles, joined, slices
 from torchcb.oracles.replay import Replay
 from torchcb.oracles.scales import RewardScale
 
@@ -69,6 +70,7 @@ class Neural(Oracle):
     self_contained = True
     seed: int
     credit: int
+    replay, rewards = Part(), Part()
     #: Whether the module is a user's, which may fail on any row and gets its inputs unscaled.
     _foreign = True
 
@@ -120,7 +122,7 @@ class Neural(Oracle):
     @torch.no_grad()
     def forward(self, context: Context) -> Tensor:
         tiles = in_tiles(context, self._width())
-        return self._means(torch.cat([self._evaluate(*self._inputs(tile)) for tile in tiles]))
+        return self._means(joined([self._evaluate(*self._inputs(tile)) for tile in tiles]))
 
     def update(self, context: Context, action: Tensor, reward: Tensor) -> None:
         reward = self.check_feedback(context, action, reward)
@@ -129,8 +131,9 @@ class Neural(Oracle):
         x, played = self._inputs(context, action)
         self._present = x is not None, played is not None
         steps, credit = divmod(self.credit + self.replays * len(reward), self.minibatch)
-        fallible = steps > 0 or self._foreign
-        undo = [snapshot(self, self._changing(), self.descent)] if fallible else []
+        restore = None
+        if self._foreign or (steps and self._may_diverge()):
+            restore = snapshot(self, self._changing(), self.descent)
         absent = reward.new_empty(len(reward), 0)
         row = (
             absent if x is None else x,
@@ -138,19 +141,20 @@ class Neural(Oracle):
             action if played is None else torch.zeros_like(action),
             reward,
         )
-        undo.append(self.replay.add(*row, *([context.round] if self.half_life else [])))
+        forget = self.replay.add(*row, *([context.round] if self.half_life else []))
         try:
             self.credit = credit
             self.rewards.add(reward, context.round)
             self._observe(x, played)
             if steps:
                 self._train(steps, context.device)
-            if fallible:
+            if restore:
                 self._check_outputs(len(reward), trained=steps > 0)
         except BaseException as error:
-            for take_back in reversed(undo):
-                take_back()
-            error.add_note(f"{type(self).__name__} learned nothing from this batch.")
+            if restore:
+                forget()
+                restore()
+                error.add_note(f"{type(self).__name__} learned nothing from this batch.")
             raise
 
     def check_feedback(self, context: Context, action: Tensor, reward: Any) -> Tensor:
@@ -161,13 +165,16 @@ class Neural(Oracle):
             check_action(action, len(action), self._actions)
         return reward
 
+    def _may_diverge(self) -> bool:
+        return True
+
     def _observe(self, x: Tensor | None, played: Tensor | None) -> None:
         """See each new row once, before the module trains on it."""
 
     def _train(self, steps: int, device: torch.device) -> None:
         if self.optimizer in ("adam", "adamw"):
             fuse(self.descent)
-        self.descent.zero_grad()
+        clear_gradients(self.descent)
         with (
             seeded(self.seed, "update", self.replay.count, device=device),
             self._training(),
@@ -196,8 +203,7 @@ class Neural(Oracle):
                 rows = torch.randint(len(self.replay), (count,), device=device)
             *given, target = self.replay[rows][:4]
             if self.rescale:
-                target = (target - self.rewards.middle) / (self.rewards.span or 1) + 0.5
-                target.clamp_(0, 1)
+                target.sub_(self.rewards.middle).div_(self.rewards.span or 1).add_(0.5).clamp_(0, 1)
             yield from zip(*(part.split(self.minibatch) for part in (*given, target)), strict=True)
 
     def _training(self) -> AbstractContextManager:

@@ -43,6 +43,7 @@ class NeuralLinear(Oracle):
 
     spec: Spec
     self_contained = True
+    suggested_optimism = Ridge.suggested_optimism
     trained: int
 
     def __init__(

@@ -39,7 +39,14 @@ def slices(rows: int, width: int) -> list[slice]:
     return [slice(start, start + size) for start in range(0, max(rows, 1), size)]
 
 
+def joined(tiles: list[Tensor], dim: int = 0) -> Tensor:
+    """`torch.cat`, with no copy of a single tile."""
+    return tiles[0] if len(tiles) == 1 else torch.cat(tiles, dim)
+
+
 def z_scores(scale: Standardize, rows: Tensor, columns: slice) -> Tensor:
     """`scale(rows)`, for rows that have only these of its columns."""
+    if columns == slice(None):
+        return scale(rows)
     scores = (rows - scale.mean[columns]).mul_(scale.gain[columns])
     return scores.clamp_(-scale.LIMIT, scale.LIMIT)

@@ -44,6 +44,10 @@ class Perceptron(nn.Module):
             nn.init.zeros_(parameter)
         self.averaged = copy.deepcopy(self.layers).requires_grad_(False) if averaged else None
 
+    @property
+    def dtype(self) -> torch.dtype:
+        return self._stack()[-1].weight.dtype
+
     def forward(self, x: Tensor, features: Tensor | None = None) -> Tensor:
         with _own_precision(x):
             return self._stack()[-1](self.embed(x, features)).flatten(1)

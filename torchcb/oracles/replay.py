@@ -1,6 +1,7 @@
 """A bounded memory of recent rows."""
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -28,10 +29,10 @@ class Replay(Float64):
             self.register_resizable(name, torch.empty(0))
 
     def __len__(self) -> int:
-        return min(self.count, len(self._buffers[self.columns[0]]))  # type: ignore[arg-type]
+        return min(self.count, self._stores()[0].shape[0])
 
     def __getitem__(self, rows: Tensor | slice) -> list[Tensor]:
-        stores = [getattr(self, name) for name in self.columns]
+        stores = self._stores()
         if isinstance(rows, slice):
             return [store[: len(self)][rows] for store in stores]
         return [store.index_select(0, rows) for store in stores]
@@ -39,11 +40,11 @@ class Replay(Float64):
     @property
     def width(self) -> int:
         """The numbers in one row."""
-        return sum(getattr(self, name).shape[1:].numel() for name in self.columns)
+        return sum(store.shape[1:].numel() for store in self._stores())
 
     def latest(self, count: int) -> Tensor:
         """The places of the last `count` rows, or of all that remain of them, oldest first."""
-        size, device = len(self), getattr(self, self.columns[0]).device
+        size, device = len(self), self._stores()[0].device
         return torch.arange(self.count - min(count, size), self.count, device=device) % max(size, 1)
 
     def add(self, *batch: Tensor) -> Callable[[], None]:
@@ -51,29 +52,30 @@ class Replay(Float64):
 
         Returns a function that takes this call back.
         """
-        count, before = self.count, [getattr(self, name) for name in self.columns]
+        count, before = self.count, self._stores()
         for name, store, rows in zip(self.columns, before, batch, strict=True):
             if count and _kind(store) != _kind(rows):
                 raise ValueError(
                     f"{name}: expected {_describe(store)} as before, got {_describe(rows)}"
                 )
-        row_bytes = sum(rows.nbytes // len(rows) for rows in (before if count else batch))
-        limit = max(1, min(self.capacity, MAX_BYTES // row_bytes))
-        if count > len(before[0]):  # a ring that has wrapped keeps its length, whatever its dtype
-            limit = len(before[0])
-        limit, total = max(limit, len(before[0])), count + len(batch[0])
-        kept = min(len(batch[0]), limit)
-        places = torch.arange(total - kept, total, device=batch[0].device) % limit
+        size, total, device = before[0].shape[0], count + batch[0].shape[0], batch[0].device
+        limit = size  # a ring that has wrapped keeps its length
+        if count <= size < total:
+            row_bytes = sum(rows[0].nbytes for rows in (before if count else batch))
+            limit = max(1, size, min(self.capacity, MAX_BYTES // row_bytes))
+        if total - count > limit:
+            batch = tuple(rows[-limit:] for rows in batch)
+        places = torch.arange(total - batch[0].shape[0], total, device=device) % limit
         replaced = []
         for name, store, rows in zip(self.columns, before, batch, strict=True):
-            if len(store) < min(total, limit):
+            if size < min(total, limit):
                 grown = (store if count else rows).new_zeros(min(2 * total, limit), *rows.shape[1:])
                 if count:
-                    grown[: len(store)] = store
+                    grown[:size] = store
                 setattr(self, name, store := grown)
             else:
                 replaced.append((store, store.index_select(0, places)))
-            store.index_copy_(0, places, rows[-kept:].to(store.dtype))
+            store.index_copy_(0, places, rows if rows.dtype == store.dtype else rows.to(store))
         self.count = total
 
         def undo() -> None:
@@ -84,6 +86,9 @@ class Replay(Float64):
             self.count = count
 
         return undo
+
+    def _stores(self) -> list[Any]:
+        return [*self._buffers.values()]
 
 
 def _kind(rows: Tensor) -> tuple[object, torch.Size]:

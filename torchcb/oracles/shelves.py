@@ -7,12 +7,16 @@ from torch import Tensor
 
 from torchcb.oracles.gaussian_process import GaussianProcess, posterior
 
-#: A process stands on the first shelf with room for its rows. A larger one is asked by itself.
-SIZES = (0, 8, 16, 32, 64, 128)
-#: With fewer processes than this, keeping the shelves costs more than they save.
-FEWEST = 6
 #: Padding is a point this far, squared, from all others, where the kernel is 1e-73.
 FAR = 1e4
+
+
+def shelf_sizes(processes: int) -> tuple[int, ...]:
+    """A process stands on the first shelf with room for its rows. A larger one is asked alone.
+
+    Each shelf costs a call, and each process its padding, so few processes get few shelves.
+    """
+    return () if processes < 6 else (64, 128) if processes <= 32 else (0, 8, 16, 32, 64, 128)
 
 
 class Shelves:
@@ -44,10 +48,10 @@ class Shelves:
 
     def refresh(self) -> None:
         """Copy in the processes that have changed. Call it before `ask`."""
+        sizes = shelf_sizes(len(self.processes))
         moved: set[int | None] = set()
         for index in self.stale:
             rows = len(self.processes[index].counts)
-            sizes = SIZES if len(self.processes) >= FEWEST else ()
             size = next((size for size in sizes if rows <= size), None)
             if size != self.sizes[index]:
                 moved |= {size, self.sizes[index]}

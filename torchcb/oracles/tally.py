@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from torchcb.core import Context, Float64, pick
+from torchcb.core import Context, Float64, Part, pick
 
 CAPACITY = 4096
 
@@ -26,8 +26,8 @@ class Tally(Float64):
     It has room for 4,096 actions, or for twice `actions` if that is more.
     """
 
-    keys: Tensor  # (n,), sorted
-    records: Tensor  # (n, 3): times offered, times played, recent mean surprise
+    keys = Part()  # (n,), sorted
+    records = Part()  # (n, 3): times offered, times played, recent mean surprise
 
     def __init__(self, actions: int | None) -> None:
         super().__init__()
