@@ -48,16 +48,29 @@ def read_digest(columns: Mapping[str, np.ndarray]) -> str | None:
 
 def write_at(path: Path, size: int, text: bytes = b"", sync: bool = False) -> int:
     """Keep the file's first `size` bytes, and put `text` after them. Returns its new size."""
-    with path.open("ab") as file:
-        if file.tell() < size:
-            raise ValueError(
-                f"{path}: expected the {size:,} bytes that the ledger wrote, got {file.tell():,}; "
-                "put the log back"
-            )
-        if file.tell() > size:
-            file.truncate(size)
-        file.write(text)
-        if sync:
-            file.flush()
-            os.fsync(file.fileno())
+    try:
+        with path.open("ab") as file:
+            if file.tell() < size:
+                raise ValueError(
+                    f"{path}: expected the {size:,} bytes that the ledger wrote, got "
+                    f"{file.tell():,}; put the log back, or to go on without its lost lines, "
+                    "call Ledger.load(folder, short_log=True)"
+                )
+            if file.tell() > size:
+                file.truncate(size)
+            file.write(text)
+            if sync:
+                file.flush()
+                os.fsync(file.fileno())
+    except OSError as error:
+        error.filename = str(path)  # a full disk's error names no file
+        raise
     return size + len(text)
+
+
+def whole_lines(path: Path) -> int:
+    """The bytes up to the end of the file's last whole line; 0 if there is no file."""
+    if not path.exists():
+        return 0
+    with path.open("rb") as file:
+        return sum(len(line) for line in file if line.endswith(b"\n"))

@@ -6,26 +6,27 @@ import math
 import secrets
 import time
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from numbers import Integral
 from os import PathLike
 from pathlib import Path
 from threading import RLock
 from typing import Any, Self
 
+import numpy as np
 import torch
-from filelock import FileLock, Timeout
 from torch import Tensor, nn
 
 from torchcb import saving
 from torchcb.agents import Agent
 from torchcb.core import Context, Decision
 from torchcb.core.checks import as_tensor, check_count, check_finite, check_number, check_shape
+from torchcb.core.files import locking
 from torchcb.core.inputs import build_context, check_context
 from torchcb.logs import journal
 from torchcb.logs.pending import Pending
 
-CHECKPOINT, LOG = "checkpoint.pt", "log.jsonl"
+CHECKPOINT, PREVIOUS, LOG = "checkpoint.pt", "previous.pt", "log.jsonl"
 SETTINGS = ("window", "default", "hold", "capacity", "checkpoint_every")
 #: The most decisions that are unpacked and learned from at once.
 BATCH = 4096
@@ -75,36 +76,48 @@ class Ledger:
         self._held: dict[str, float] = {}
         self._logged = 0
         self._mutex, self._stopped, self._saved = RLock(), "", time.monotonic()
+        self._claim = ExitStack()
         if self.folder is not None:
             self.folder.mkdir(parents=True, exist_ok=True)
-            with _claiming(self.folder) as self._claim:
+            with _claim(self.folder) as claim:
                 log = self.folder / LOG  # a start that failed leaves an empty one
                 if (self.folder / CHECKPOINT).exists() or (log.exists() and log.stat().st_size):
                     raise ValueError(
                         f"folder: {folder} is in use; to continue it, call Ledger.load"
                     )
                 self.save()
+                self._claim = claim.pop_all()
 
     @classmethod
-    def load(cls, folder: str | PathLike[str], module: nn.Module | None = None, **own: Any) -> Self:
+    def load(
+        cls,
+        folder: str | PathLike[str],
+        module: nn.Module | None = None,
+        *,
+        short_log: bool = False,
+        **own: Any,
+    ) -> Self:
         """Put the agent, the ledger and the log back as they were at the last checkpoint.
 
-        `module` and `own` are as for `torchcb.load`.
+        `module` and `own` are as for `torchcb.load`. A log that has lost lines since then is
+        refused, unless `short_log`: then it goes on from its last whole line.
         """
         folder = Path(folder).expanduser()
         if not (folder / CHECKPOINT).is_file():
             raise ValueError(f"folder: there is no ledger in {folder}")
-        with _claiming(folder) as claim:
-            saved = saving.read(folder / CHECKPOINT)
-            if "ledger" not in saved:
-                raise ValueError(f"folder: {folder} holds an agent, but no ledger")
+        with _claim(folder) as claim:
+            saved = _read_checkpoint(folder)
             agent = saving.load(folder / CHECKPOINT, module, **own)
             ledger = cls(agent, **saved["settings"])
             ledger.load_state_dict(saved["ledger"])
-            ledger.folder, ledger._claim = folder, claim
-            ledger.save()
-        for partial in folder.glob(f".{CHECKPOINT}.*.partial"):
-            partial.unlink()
+            ledger.folder = folder
+            for partial in folder.glob(f".{CHECKPOINT}.*.partial"):
+                partial.unlink()
+            if short_log:
+                ledger._logged = min(ledger._logged, journal.whole_lines(folder / LOG))
+                ledger.save()
+            journal.write_at(folder / LOG, ledger._logged)
+            ledger._claim = claim.pop_all()
         return ledger
 
     def __len__(self) -> int:
@@ -115,7 +128,10 @@ class Ledger:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self.close()
+        try:
+            self.close()
+        finally:
+            self._release()
 
     def act(
         self,
@@ -139,13 +155,18 @@ class Ledger:
         ids = _new_ids(size) if ids is None else _as_ids(ids)
         with self._running():
             self._check_new(ids, size)
-            with self._at(now):
-                if len(self) + size > self.capacity:
-                    raise ValueError(
-                        f"capacity: expected at most {self.capacity:,} pending decisions, got "
-                        f"{len(self):,} and {size:,} more; raise it, or shorten the window"
-                    )
-                self._pending.add(ids, decision := self.agent.act(*parts), self.clock)
+            self._pass_time(now)
+            if len(self) + size > self.capacity:
+                raise ValueError(
+                    f"capacity: expected at most {self.capacity:,} pending decisions, got "
+                    f"{len(self):,} and {size:,} more; raise it, or shorten the window"
+                )
+            self._pending.add(ids, decision := self.agent.act(*parts), self.clock)
+            try:
+                self._save_if_due()
+            except BaseException:  # nobody will play these, so they must not earn the default
+                self._pending.remove(ids)
+                raise
         return ids, decision
 
     def reward(self, ids: Any, reward: Any, *, now: float) -> list[bool]:
@@ -156,7 +177,8 @@ class Ledger:
         ids, rewards = _as_ids(ids), torch.atleast_1d(as_tensor("reward", reward, "cpu").double())
         check_shape("reward", rewards, (len(ids),))
         check_finite("reward", rewards)
-        with self._at(now):
+        with self._running():
+            self._pass_time(now)
             counted = []
             for id, value in zip(ids, rewards.tolist(), strict=True):
                 counted.append(first := id in self._pending and id not in self._held)
@@ -165,12 +187,14 @@ class Ledger:
             self.counts["ignored"] += counted.count(False)
             if not self.hold:
                 self._settle([id for id, first in zip(ids, counted, strict=True) if first])
+            self._save_if_due()
         return counted
 
     def advance(self, now: float) -> None:
         """Let time pass, with no decision and no reward."""
-        with self._at(now):
-            pass
+        with self._running():
+            self._pass_time(now)
+            self._save_if_due()
 
     def save(self) -> None:
         """Write a checkpoint now. A crash loses nothing that came before it."""
@@ -179,29 +203,46 @@ class Ledger:
                 raise ValueError("folder: this ledger has none to save in")
             journal.write_at(self.folder / LOG, self._logged, sync=True)
             settings = {name: getattr(self, name) for name in SETTINGS}
-            path = self.folder / CHECKPOINT
+            path, previous = self.folder / CHECKPOINT, self.folder / PREVIOUS
+            previous.unlink(missing_ok=True)
+            with suppress(OSError):  # there is no checkpoint yet, or the disk has no links
+                previous.hardlink_to(path)
             saving.write(path, self.agent, settings=settings, ledger=self.state_dict())
             self._saved = time.monotonic()
 
     def close(self) -> None:
-        """Write a checkpoint, and let go of the folder. Pending decisions stay pending."""
+        """Write a checkpoint, and let go of the folder. Pending decisions stay pending.
+
+        If the checkpoint cannot be written, the ledger stays open for another try.
+        """
         with self._mutex:
-            if self.folder is not None:
-                if not self._stopped:
-                    self.save()
-                self._claim.release()
-            self._stopped = "is closed"
+            if self.folder is not None and not self._stopped:
+                self.save()
+            self._release()
 
     def state_dict(self) -> dict[str, Any]:
         """All but the agent, which has its own."""
-        numbers = {"clock": self.clock, "logged": self._logged}
-        waiting = {"pending": self._pending.state_dict(), "held": json.dumps(self._held)}
-        return numbers | waiting | {"counts": dict(self.counts)}
+        rewards = torch.from_numpy(np.fromiter(self._held.values(), np.float64, len(self._held)))
+        return {
+            "clock": self.clock,
+            "logged": self._logged,
+            "counts": dict(self.counts),
+            "pending": self._pending.state_dict(),
+            "held": json.dumps(list(self._held)),
+            "rewards": rewards,
+        }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._pending.load_state_dict(state["pending"])
         self._held, self.counts = json.loads(state["held"]), dict(state["counts"])
+        if "rewards" in state:  # format 1 has them beside their ids, in "held"
+            self._held = dict(zip(self._held, state["rewards"].tolist(), strict=True))
         self.clock, self._logged = state["clock"], state["logged"]
+
+    def _release(self) -> None:
+        with self._mutex:
+            self._claim.close()
+            self._stopped = "is closed"
 
     @contextmanager
     def _running(self) -> Iterator[None]:
@@ -210,17 +251,15 @@ class Ledger:
                 raise ValueError(f"ledger: it {self._stopped}; to continue, call Ledger.load")
             yield
 
-    @contextmanager
-    def _at(self, now: float) -> Iterator[None]:
-        """Settle what is due before the block, and write a checkpoint that is due after it."""
-        now = check_number("now", now, -math.inf)
-        with self._running():
-            self.clock = max(self.clock, now)
-            while due := self._pending.older(self.window, self.clock, BATCH):
-                self._settle(due)
-            yield
-            if self.folder and time.monotonic() - self._saved >= self.checkpoint_every:
-                self.save()
+    def _pass_time(self, now: float) -> None:
+        """Settle the decisions whose windows have closed."""
+        self.clock = max(self.clock, check_number("now", now, -math.inf))
+        while due := self._pending.older(self.window, self.clock, BATCH):
+            self._settle(due)
+
+    def _save_if_due(self) -> None:
+        if self.folder and time.monotonic() - self._saved >= self.checkpoint_every:
+            self.save()
 
     def _settle(self, ids: Sequence[str]) -> None:
         """Log these decisions, learn from them and forget them."""
@@ -261,19 +300,24 @@ class Ledger:
             seen.add(id)
 
 
-@contextmanager
-def _claiming(folder: Path) -> Iterator[Any]:
-    """Lock a folder, and keep the lock unless the block fails."""
-    lock = FileLock(folder / ".lock", thread_local=False)
+def _claim(folder: Path) -> ExitStack:
+    """The folder's lock, which a `with` block lets go of unless it is popped."""
+    claim = ExitStack()
+    claim.enter_context(locking(folder, f"folder: another ledger is open in {folder}"))
+    return claim
+
+
+def _read_checkpoint(folder: Path) -> dict[str, Any]:
     try:
-        lock.acquire(timeout=0)
-    except Timeout:
-        raise ValueError(f"folder: another ledger is open in {folder}") from None
-    try:
-        yield lock
-    except BaseException:
-        lock.release()
-        raise
+        saved = saving.read(folder / CHECKPOINT)
+    except ValueError as error:
+        if not (folder / PREVIOUS).exists():
+            raise
+        advice = f"to go back one checkpoint, rename {PREVIOUS} to {CHECKPOINT}"
+        raise ValueError(f"{error}; {advice}") from error
+    if "ledger" not in saved:
+        raise ValueError(f"folder: {folder} holds an agent, but no ledger")
+    return saved
 
 
 def _new_ids(count: int) -> list[str]:

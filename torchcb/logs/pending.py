@@ -1,9 +1,10 @@
 """Decisions that wait for their rewards, each packed into a few bytes of its own."""
 
+import io
 import json
+import struct
 from collections import OrderedDict
 from collections.abc import Iterator, Mapping, Sequence
-from functools import lru_cache
 from itertools import groupby, islice, takewhile
 from typing import Any
 
@@ -12,8 +13,12 @@ import torch
 from torch import Tensor
 
 from torchcb.core import Context, Decision
+from torchcb.core.memory import check_memory
 
 EXTRA = "extras."
+HEAD = struct.Struct("<dI")
+#: About how many bytes Python adds to a row, with its id and its reward.
+OVERHEAD = 300
 
 
 def to_columns(decision: Decision) -> dict[str, Tensor]:
@@ -32,11 +37,17 @@ def from_columns(columns: Mapping[str, Tensor]) -> Decision:
 
 
 class Pending:
-    """Single decisions by id, oldest first. Their shapes may differ, as when K varies."""
+    """Single decisions by id, oldest first. Their shapes may differ, as when K varies.
+
+    A row is one `bytes`, and starts with its time and the index of its layout. So a million rows
+    are saved by joining them, with no Python code run for each.
+    """
 
     def __init__(self) -> None:
-        #: Each id's time, layout and packed row.
-        self.rows: OrderedDict[str, tuple[float, str, bytes]] = OrderedDict()
+        self.rows: OrderedDict[str, bytes] = OrderedDict()
+        #: The index of each text that lists a row's fields, and their record types in that order.
+        self.layouts: dict[str, int] = {}
+        self.types: list[np.dtype] = []
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -46,56 +57,74 @@ class Pending:
 
     def add(self, ids: Sequence[str], decision: Decision, time: float) -> None:
         arrays = {name: _as_array(column) for name, column in to_columns(decision).items()}
-        layout, dtype = _layout(
-            json.dumps([(name, part.dtype.str, part.shape[1:]) for name, part in arrays.items()])
-        )
-        records = np.empty(len(ids), dtype)
+        kind = self._kind(json.dumps([(n, a.dtype.str, a.shape[1:]) for n, a in arrays.items()]))
+        count = len(self) + len(ids)
+        size = count * (self.types[kind].itemsize + OVERHEAD)
+        check_memory("ledger", f"{count:,} pending decisions", size, "shorten the window")
+        records = np.empty(len(ids), self.types[kind])
         for name, part in arrays.items():
             records[name] = part
-        for id, row in zip(ids, records.view(f"V{dtype.itemsize}").tolist(), strict=True):
-            self.rows[id] = time, layout, row
+        head, rows = HEAD.pack(time, kind), records.view(f"V{records.itemsize}").tolist()
+        self.rows.update(zip(ids, map(head.__add__, rows), strict=True))
 
     def older(self, window: float, now: float, limit: int) -> list[str]:
         """The first `limit` ids that have waited for at least `window`."""
-        due = takewhile(lambda entry: entry[1][0] + window <= now, self.rows.items())
-        return [id for id, _ in islice(due, limit)]
+        due = takewhile(lambda id: self._head(id)[0] + window <= now, self.rows)
+        return list(islice(due, limit))
 
     def batches(self, ids: Sequence[str]) -> Iterator[tuple[list[str], list[float], Decision]]:
         """The ids, times and decision of each run of one shape."""
-        for layout, run in groupby(ids, lambda id: self.rows[id][1]):
-            group, dtype = list(run), _layout(layout)[1]
-            times, _, rows = zip(*(self.rows[id] for id in group), strict=True)
-            records = np.frombuffer(b"".join(rows), dtype)
+        for kind, run in groupby(ids, lambda id: self._head(id)[1]):
+            group, dtype = list(run), self.types[kind]
+            records = np.frombuffer(b"".join(self.rows[id][HEAD.size :] for id in group), dtype)
             columns = {name: torch.from_numpy(records[name].copy()) for name in dtype.names or ()}
-            yield group, list(times), from_columns(columns)
+            yield group, [self._head(id)[0] for id in group], from_columns(columns)
 
     def remove(self, ids: Sequence[str]) -> None:
         for id in ids:
             del self.rows[id]
 
     def state_dict(self) -> dict[str, Any]:
-        # One text and one tensor load far faster than a million small objects.
-        layouts: dict[str, int] = {}
-        entries = self.rows.values()
-        kinds = [layouts.setdefault(layout, len(layouts)) for _, layout, _ in entries]
-        index = list(self.rows), [entry[0] for entry in entries], kinds, list(layouts)
-        packed = np.frombuffer(bytearray().join(entry[2] for entry in entries), np.uint8)
-        return {"index": json.dumps(index), "rows": torch.from_numpy(packed)}
+        # A few texts and a tensor load far faster than a million small objects. Rows are never
+        # reordered, so dict's own views give them in order, and faster than OrderedDict's.
+        packed = np.frombuffer(bytearray().join(dict.values(self.rows)), np.uint8)
+        ids = json.dumps(list(dict.keys(self.rows)))
+        return {"ids": ids, "layouts": list(self.layouts), "rows": torch.from_numpy(packed)}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        ids, times, kinds, layouts = json.loads(state["index"])
-        layouts, packed = list(map(_layout, layouts)), state["rows"].numpy().data
-        self.rows, end = OrderedDict(), 0
-        for id, time, kind in zip(ids, times, kinds, strict=True):
-            layout, dtype = layouts[kind]
-            start, end = end, end + dtype.itemsize
-            self.rows[id] = time, layout, bytes(packed[start:end])
+        if "index" in state:
+            state = _with_heads(state)
+        self.layouts = {text: kind for kind, text in enumerate(state["layouts"])}
+        self.types = list(map(_record_type, self.layouts))
+        sizes = [HEAD.size + dtype.itemsize for dtype in self.types]
+        self.rows, packed, end = OrderedDict(), state["rows"].numpy().data, 0
+        for id in json.loads(state["ids"]):
+            start, end = end, end + sizes[HEAD.unpack_from(packed, end)[1]]
+            self.rows[id] = packed[start:end].tobytes()
+
+    def _head(self, id: str) -> tuple[float, int]:
+        return HEAD.unpack_from(self.rows[id])
+
+    def _kind(self, layout: str) -> int:
+        if layout not in self.layouts:
+            self.layouts[layout] = len(self.types)
+            self.types.append(_record_type(layout))
+        return self.layouts[layout]
 
 
-@lru_cache(maxsize=1024)
-def _layout(text: str) -> tuple[str, np.dtype]:
-    """One shared copy of the text that lists a row's fields, and their record type."""
-    return text, np.dtype([(name, kind, tuple(shape)) for name, kind, shape in json.loads(text)])
+def _record_type(layout: str) -> np.dtype:
+    return np.dtype([(name, kind, tuple(shape)) for name, kind, shape in json.loads(layout)])
+
+
+def _with_heads(state: Mapping[str, Any]) -> dict[str, Any]:
+    """Convert from format 1, whose rows are bare, with their times and layouts in a text."""
+    ids, times, kinds, layouts = json.loads(state["index"])
+    sizes = [_record_type(layout).itemsize for layout in layouts]
+    bare, packed = io.BytesIO(state["rows"].numpy().data), bytearray()
+    for time, kind in zip(times, kinds, strict=True):
+        packed += HEAD.pack(time, kind) + bare.read(sizes[kind])
+    rows = torch.from_numpy(np.frombuffer(packed, np.uint8))
+    return {"ids": json.dumps(ids), "layouts": layouts, "rows": rows}
 
 
 def _as_array(column: Tensor) -> np.ndarray:
