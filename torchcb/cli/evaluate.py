@@ -115,12 +115,11 @@ def read_log(options: Namespace, agent: Any) -> Log:
 
 def usual_patterns(options: Namespace, names: list[str], known: list[str]) -> list[str]:
     """Those of TARGET and MODEL that name an action, as a lone "model_version" does not."""
-    stars = {pattern: matching(pattern, names) for pattern in (TARGET, MODEL)}
-    if not any(stars.values()):
+    if not (patterns := [pattern for pattern in (TARGET, MODEL) if matching(pattern, names)]):
         return []
     table = read_file(options.log, lambda names: [find(options.action, names, "action")])
-    played = parse(*table.popitem(), categorical=True).categories or []
-    return [pattern for pattern, found in stars.items() if found.keys() & {*known, *played}]
+    actions = {*known, *(parse(*table.popitem(), categorical=True).categories or ())}
+    return [each for each in patterns if matching(each, names, actions).keys() & actions]
 
 
 def print_json(evaluation: Evaluation, diagnostics: bool) -> None:

@@ -2,17 +2,29 @@
 
 import re
 import unicodedata
-from collections.abc import Iterable, Mapping
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass
+from itertools import islice
 from typing import Any
 
 import numpy as np
 from torch import Tensor
 
-#: How people write a missing number, in any letter case.
-MISSING = {"", "?", "-", "--", ".", "#n/a", "n/a", "<na>", "na", "nan", "null", "none", "\\n"}
+#: How people write a missing value, in any letter case; and a missing number.
+UNKNOWN = {"?", "#n/a", "n/a", "<na>", "na", "nan", "null", "\\n"}
+MISSING = UNKNOWN | {"", "-", "--", ".", "none"}
 #: A number with a decimal comma, separators, a currency, a percent sign or a short unit.
 NUMBER_LIKE = re.compile(r"[^\w<>]{0,3}\d[\d.,'\s]*([eE][-+]?\d+)?(\W{0,2}|\s[^\W\d]{1,3})")
+#: Such as 12kg or USD 12. A few of them are categories, as 3G and 4G are.
+MEASURE, FEW_MEASURES = re.compile(r"([A-Z]{3} |[<>~] ?)?-?\d[\d.,]* ?[^\d\s]{0,8}"), 10
+#: Such as 2024-01-31, 31.1.24, 2024-01, 31 Jan 2024, Jan-24, Jan 31, 2024 or 23:59.
+DATE = re.compile(
+    r"(\d{4}([-/.])\d\d?\2\d\d?|\d\d?([-/.])\d\d?\3\d\d(\d\d)?|(19|20)\d\d[-/](0\d|1[012])"
+    r"|(\d\d?\W{0,2})?(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]{0,6}\W{1,2}[\d, ]{2,8}"
+    r"|\d\d?:\d\d(:\d\d)?( ?[ap]m)?)(,?[ T]\d\d?:\d\d.*)?",
+    re.IGNORECASE,
+)
 
 
 @dataclass(eq=False)
@@ -26,7 +38,11 @@ class Column:
     def missing(self) -> np.ndarray:
         if self.categories is None:
             return np.isnan(self.values)
-        return np.array([text == "" for text in self.categories], dtype=bool)[self.values]
+        return self.where(lambda text: not text)
+
+    def where(self, test: Callable[[str], bool]) -> np.ndarray:
+        """True for the rows whose category passes the test."""
+        return np.array(list(map(test, self.categories or ())), dtype=bool)[self.values]
 
     def refuse(self, rows: np.ndarray, expected: str, advice: str = "") -> None:
         """Raise an error about the first of `rows` that is True, if there is one."""
@@ -58,27 +74,31 @@ def as_columns(table: Any, role: str = "features") -> dict[str, np.ndarray]:
 
 def as_array(values: Any) -> np.ndarray:
     array = values.numpy(force=True) if isinstance(values, Tensor) else np.asanyarray(values)
+    if array.dtype.kind == "M":  # in nanoseconds, its cells would be whole numbers
+        return array.astype("datetime64[us]", copy=False)
     # Among texts, NumPy would spell a missing value as the text "nan", and 1 as "1.0".
     mixed = array.dtype.kind == "U" and isinstance(values, list | tuple)
     return np.array(values, dtype=object) if mixed else array
 
 
-def without_blank_rows(columns: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
-    """Spreadsheets save an empty row as a row of separators."""
-    blank = np.logical_and.reduce([np.ma.getmaskarray(cells) for cells in columns.values()])
-    return {name: cells[~blank] for name, cells in columns.items()} if blank.any() else columns
-
-
-def find(name: str, names: Iterable[str], role: str) -> str:
+def find(name: str, names: Collection[str], role: str) -> str:
     """The column that `name` means, apart from letter case and surrounding spaces."""
-    names = list(names)
-    matches = [other for other in names if other.strip().casefold() == name.strip().casefold()]
-    if name in names:
-        return name
-    if len(matches) == 1:
-        return matches[0]
-    shown = names if len(names) <= 20 else [*names[:12], "...", *names[-5:]]
-    raise ValueError(f"{role}: expected one column named {name!r} among {', '.join(shown)}")
+    return name if name in names else find_all(name, names, role)[0]
+
+
+def find_all(wanted: str | Iterable[str], names: Collection[str], role: str) -> list[str]:
+    """`find` for one name or many."""
+    exact, loose, found = set(names), defaultdict(list), []
+    if not exact.issuperset(wanted := [wanted] if isinstance(wanted, str) else list(wanted)):
+        for name in names:
+            loose[_plain(name)].append(name)
+    for name in wanted:
+        if len(matches := [name] if name in exact else loose[_plain(name)]) != 1:
+            every = list(names)
+            shown = ", ".join(every if len(every) <= 20 else [*every[:12], "...", *every[-5:]])
+            raise ValueError(f"{role}: expected one column named {name!r} among {shown}")
+        found += matches
+    return found
 
 
 def parse(name: str, cells: np.ndarray, categorical: bool = False) -> Column:
@@ -88,52 +108,99 @@ def parse(name: str, cells: np.ndarray, categorical: bool = False) -> Column:
     """
     if cells.ndim != 1:
         raise ValueError(f"column {name!r}: expected one value a row, got shape {cells.shape}")
-    if cells.dtype.kind in "biuf" and not categorical:
-        return Column(name, np.ma.filled(cells.astype(np.float64), np.nan))
+    if not categorical and (numbers := read_numbers(cells)) is not None:
+        return Column(name, numbers)
     column = _categories(name, cells)
-    if categorical:
-        return column
-    texts = column.categories or []
-    numbers = [read_number(text) for text in texts]
-    if None not in numbers:
-        return Column(name, np.array(numbers, dtype=np.float64)[column.values])
-    word = np.array([number is None for number in numbers])[column.values]
-    absent = np.array([text.casefold() in MISSING for text in texts])[column.values]
-    alike = np.array([bool(NUMBER_LIKE.fullmatch(text)) for text in texts])[column.values]
-    if 2 * ((alike | ~word) & ~absent).sum() > (~absent).sum():
-        advice = "; write plain numbers such as 1234.5, or list the column as categorical"
-        column.refuse(word, "a number like the rest", advice)
+    if not categorical:
+        _refuse_near_numbers(column)
     return column
 
 
-def refuse_respellings(column: Column, remedy: str = "list the column as categorical") -> None:
-    """Refuse a "Yes" or a "yes." among "yes", where each text is to be an action of its own."""
-    spellings: dict[str, str] = {}
-    for index, text in enumerate(column.categories or ()):
-        loose = unicodedata.normalize("NFKC", text).casefold().rstrip(".")
-        if len(loose) > 1 and (first := spellings.setdefault(loose, text)) != text:
-            advice = f"; if they do differ, {remedy}"
-            column.refuse(column.values == index, f"the one spelling {first!r}", advice)
+def read_numbers(cells: np.ndarray) -> np.ndarray | None:
+    """The cells in float64, with NaN for a missing one; None if any is not a number."""
+    if cells.dtype.kind in "biuf":
+        return np.ma.filled(cells.astype(np.float64, copy=False), np.nan)
+    numbers = []
+    for cell in cells.tolist():
+        if (number := read_number(cell if isinstance(cell, str) else as_text(cell))) is None:
+            return None
+        numbers.append(number)
+    return np.array(numbers, dtype=np.float64)
 
 
-def _categories(name: str, cells: np.ndarray) -> Column:
-    index: dict[str, int] = {}
-    codes = [index.setdefault(_text(cell), len(index)) for cell in cells.tolist()]
-    return Column(name, np.array(codes, dtype=np.int64), list(index))
+def read_number(text: str) -> float | None:
+    """The number that a text spells: NaN for a missing one, and None for a word."""
+    try:
+        return None if "_" in text else float(text)  # Python would read "3_1" as 31
+    except ValueError:
+        return np.nan if text.strip().casefold() in MISSING else None
 
 
-def _text(cell: Any) -> str:
+def as_text(cell: Any) -> str:
+    """The category that a cell stands for; "" for a missing one."""
     if isinstance(cell, str):
         return unicodedata.normalize("NFC", cell.strip())
     text = str(cell)
     return "" if text in ("None", "nan", "<NA>", "NaT") else text.removesuffix(".0")
 
 
-def read_number(text: str) -> float | None:
-    """The number that a text spells: NaN for a missing one, and None for a word."""
-    if text.casefold() in MISSING:
-        return np.nan
-    try:
-        return None if "_" in text else float(text)  # Python would read "3_1" as 31
-    except ValueError:
-        return None
+def spelling(text: str) -> str:
+    """What "Yes", "yes." and "yes" have in common."""
+    return _plain(text).rstrip(".")
+
+
+def refuse_respellings(column: Column, remedy: str = "list the column as categorical") -> None:
+    """Refuse a "Yes" or a "yes." among "yes", where each text would stand for another thing."""
+    spellings: dict[str, str] = {}
+    for index, text in enumerate(column.categories or ()):
+        loose = spelling(text)
+        if len(loose) > 1 and (first := spellings.setdefault(loose, text)) != text:
+            advice = f"; if they do differ, {remedy}"
+            column.refuse(column.values == index, f"the one spelling {first!r}", advice)
+
+
+def refuse_doubtful_actions(column: Column, remedy: str = "list the column as categorical") -> None:
+    """Refuse the texts that would become actions by mistake: respellings, "NA" and "?"."""
+    if column.categories is not None:
+        unknown = column.where(lambda text: text.casefold() in UNKNOWN)
+        column.refuse(unknown, "a known value", f"; if that is one, {remedy}")
+        refuse_respellings(column, remedy)
+
+
+def _plain(text: str) -> str:
+    return unicodedata.normalize("NFKC", text).strip().casefold()
+
+
+def _categories(name: str, cells: np.ndarray) -> Column:
+    raw = cells.tolist()
+    kinds = set(map(type, raw))
+    if any(issubclass(kind, list | dict | np.ndarray) for kind in kinds):
+        raise ValueError(
+            f"column {name!r}: expected one number or text a row, got lists or records; "
+            "give each entry a column of its own, or drop the column"
+        )
+    if len(kinds - {type(None)}) > 1:  # as keys, True and 1 would be the same
+        raw = list(map(as_text, raw))
+    index: dict[str, int] = {}
+    codes = {cell: index.setdefault(as_text(cell), len(index)) for cell in dict.fromkeys(raw)}
+    return Column(name, np.fromiter(map(codes.__getitem__, raw), np.int64, len(raw)), list(index))
+
+
+def _refuse_near_numbers(column: Column) -> None:
+    """Refuse texts that are mostly dates or like numbers, by their rows or by their variety."""
+    counts = dict(zip(column.categories or (), np.bincount(column.values).tolist(), strict=True))
+    given = [text for text in islice(counts, 10_000) if text.casefold() not in MISSING]
+
+    def most(texts: Collection[str]) -> bool:
+        rows = sum(counts[text] for text in texts)
+        return 2 * len(texts) > len(given) or 2 * rows > sum(counts[text] for text in given)
+
+    if most(dates := set(filter(DATE.fullmatch, given))):
+        advice = "; drop this column of dates or times, make it numbers, or list it as categorical"
+        column.refuse(column.where(dates.__contains__), "a number or a category", advice)
+    alike = {text for text in given if NUMBER_LIKE.fullmatch(text) or read_number(text) is not None}
+    measures = set(filter(MEASURE.fullmatch, given))
+    if most(alike | measures if len(measures) > FEW_MEASURES else alike):
+        advice = "; write plain numbers such as 1234.5, or list the column as categorical"
+        words = column.where(lambda text: read_number(text) is None)
+        column.refuse(words, "a number like the rest", advice)

@@ -7,15 +7,19 @@ from dataclasses import dataclass
 import numpy as np
 from torch import Tensor
 
-from torchcb.data.columns import Column, find, parse
+from torchcb.core.memory import check_memory
+from torchcb.data.columns import Column, find_all, parse, refuse_respellings
 from torchcb.data.schema import Schema
 
 MAX_CATEGORIES = 1000
 #: Means and deviations are taken over at most this many evenly spaced rows.
 SCALE_ROWS = 2**14
+#: What programs call an index that they save; what people call an id; and a row's number.
+INDEX_NAME = re.compile(r"|column0|unnamed: ?0(\.\d+)?|__index_level_0__|\.\.\.1|row\.?names")
 ID_NAME = re.compile(
-    r"|column0+|unnamed: ?0|__index_level_0__|#|(.*[ _.])?(id|idx|index|row|n[or]\.?)"
+    r"(.*[ _.-]|user|customer|client|session|order|record|row)?(id|uu?id|guid)|id[ _.].*"
 )
+NUMBER_NAME = re.compile(r"#|key|serial|row.?num(ber)?|(.*[ _.-])?(idx|index|row|n[or]\.?)")
 
 
 @dataclass(eq=False)
@@ -42,17 +46,18 @@ class Features:
             standardize: Make each column of numbers a float32 z-score. A constant one is all 0.
             names: The names of the columns of numbers. By default, their indices.
         """
+        names = list(names or map(str, range(numbers.shape[1])))
         with np.errstate(all="ignore"):
             suspects = np.flatnonzero(~np.isfinite(np.ones(len(numbers), numbers.dtype) @ numbers))
         for index in suspects.tolist():
-            _refuse_infinity(Column(str(index), numbers[:, index]))
+            column = Column(names[index], numbers[:, index])
+            column.refuse(np.isinf(column.values), "a finite number")
         gaps = [index for index in suspects.tolist() if np.isnan(numbers[:, index]).any()]
 
         sample = np.ma.masked_invalid(numbers[:: -(-len(numbers) // SCALE_ROWS)].astype(np.float64))
         constant = np.ma.filled(sample.max(0) == sample.min(0), True)
         mean = np.where(constant, sample.max(0).filled(0), sample.mean(0).filled(0))
         deviation = np.where(constant, 1, sample.std(0).filled(1))
-        names = list(names or map(str, range(numbers.shape[1])))
         categories = {column.name: column.categories or [] for column in texts}
         schema = Schema(
             names, mean.tolist(), deviation.tolist(), gaps, categories, bool(standardize)
@@ -70,11 +75,9 @@ class Features:
         """Encode the columns that `parse_features` gave."""
         if not columns:
             raise ValueError("features: expected at least one column, got none")
-        for column in columns:
-            (_refuse_infinity if column.categories is None else _refuse_free_text)(column)
         numbers = [column.values for column in columns if column.categories is None]
         texts = [column for column in columns if column.categories is not None]
-        matrix = np.stack(numbers, axis=1) if numbers else np.empty((len(columns[0].values), 0))
+        matrix = side_by_side("features", numbers, len(columns[0].values))
         names = [column.name for column in columns if column.categories is None]
         return cls.fit(matrix, texts, standardize, names)
 
@@ -88,21 +91,49 @@ class Features:
 
 def parse_features(columns: Mapping[str, np.ndarray], categorical: Sequence[str]) -> list[Column]:
     """Parse each column. One that is empty, or only numbers the rows, is left out."""
-    chosen = {find(name, columns, "categorical") for name in categorical}
-    parsed = (parse(name, cells, name in chosen) for name, cells in columns.items())
-    return [c for c in parsed if not (c.missing().all() or _numbers_the_rows(c))]
+    chosen, features = set(find_all(categorical, columns, "categorical")), []
+    for name, cells in columns.items():
+        words = re.sub("(?<=[a-z])(?=[A-Z])", " ", name).strip().casefold()
+        is_id = ID_NAME.fullmatch(words) and not _has_fractions(cells)
+        # Ids may be too long for float64, and may mix numbers with words.
+        if is_id and _all_differ(parse(name, cells, categorical=cells.dtype.kind != "f")):
+            continue
+        column = parse(name, cells, name in chosen)
+        if column.missing().all() or _numbers_the_rows(column, words):
+            continue
+        if is_id and column.categories is None:
+            advice = "; drop the column, or list it as categorical"
+            column.refuse(~column.missing(), "a quantity, not ids that recur", advice)
+        _refuse_free_text(column)
+        if name not in chosen:
+            refuse_respellings(column)
+        features.append(column)
+    return features
 
 
-def _numbers_the_rows(column: Column) -> bool:
-    """An index or an id, which gives the label away in a table sorted by label."""
-    name = re.sub("(?<=[a-z])(?=[A-Z])", " ", column.name).strip().casefold()
-    if not ID_NAME.fullmatch(name) or (column.values != column.values.round()).any():
+def side_by_side(role: str, columns: Sequence[np.ndarray], rows: int) -> np.ndarray:
+    """(rows, p) float64 of p columns, if that fits in memory."""
+    request = f"{rows:,} rows of {len(columns):,} columns"
+    check_memory(role, request, 8 * rows * len(columns), "drop columns, or use a part of the rows")
+    return np.stack(columns, axis=1) if columns else np.empty((rows, 0))
+
+
+def _numbers_the_rows(column: Column, words: str) -> bool:
+    """An index or an id gives the label away in a table that is sorted by label."""
+    index = INDEX_NAME.fullmatch(words)
+    if not (index or NUMBER_NAME.fullmatch(words)) or _has_fractions(column.values):
         return False
-    return len(np.unique(column.values)) == len(column.values)
+    # An index starts again where frames were joined.
+    return bool(index and column.categories is None) or _all_differ(column)
 
 
-def _refuse_infinity(column: Column) -> None:
-    column.refuse(np.isinf(column.values), "a finite number")
+def _has_fractions(cells: np.ndarray) -> bool:
+    return cells.dtype.kind == "f" and bool(np.ma.filled(cells > np.floor(cells), False).any())
+
+
+def _all_differ(column: Column) -> bool:
+    values = np.sort(column.values[~column.missing()])
+    return bool((values[1:] != values[:-1]).all())
 
 
 def _refuse_free_text(column: Column) -> None:
@@ -110,5 +141,5 @@ def _refuse_free_text(column: Column) -> None:
     if count > MAX_CATEGORIES or count > max(20, 0.9 * rows):
         raise ValueError(
             f"column {column.name!r}: {count:,} different texts in {rows:,} rows look like ids, "
-            f"dates or free text, not like up to {MAX_CATEGORIES:,} categories; drop the column"
+            f"names or free text, not like up to {MAX_CATEGORIES:,} categories; drop the column"
         )

@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from functools import cached_property
 from typing import Any
@@ -11,9 +11,21 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchcb.data.columns import Column, as_array, as_columns, find, parse, read_number
+from torchcb.core.memory import check_memory
+from torchcb.data.columns import (
+    Column,
+    as_array,
+    as_columns,
+    find_all,
+    parse,
+    read_number,
+    read_numbers,
+    spelling,
+)
 
 TRUTHS = {"false": 0.0, "true": 1.0}
+#: The cells that NumPy reads as `as_numbers` does, and much faster.
+NUMBERS = {float, int, bool, type(None), np.float64, np.float32, np.int64}
 
 
 @dataclass(frozen=True, repr=False)
@@ -77,38 +89,52 @@ class Schema:
 
         For an unseen category that is ~i, where i is the first feature of its column.
         """
-        table = _as_table(rows, self.columns)
-        cells = {name: table[find(name, table, "rows")] for name in self.columns}
-        if len(sizes := {len(column) for column in (cells or table).values()}) != 1:
-            raise ValueError(f"rows: expected columns of one length, got {sorted(sizes)}")
-        numbers = np.empty((size := sizes.pop(), len(self.numbers)))
-        for index, name in enumerate(self.numbers):
-            values = as_numbers(name, cells[name], required=False)
-            filler = np.nan if index in self.gaps else self.mean[index]
-            numbers[:, index] = np.where(np.isnan(values), filler, values)
+        size, columns = _columns(rows, self.columns)
+        numbers = np.ascontiguousarray(self._numbers(columns[: len(self.numbers)], size).T)
         hot = np.empty((size, len(self.categories)), dtype=np.int32)
         for index, (name, (first, known)) in enumerate(self._places.items()):
-            column = parse(name, cells[name], categorical=True)
+            cells = as_array(columns[len(self.numbers) + index])
+            column = parse(name, cells, categorical=True)
             texts = column.categories or ()
-            places = [known.get(text, known.get(text.casefold(), ~first)) for text in texts]
+            places = [known.get(text, known.get(spelling(text), ~first)) for text in texts]
             hot[:, index] = np.array(places, dtype=np.int32)[column.values]
         return numbers, hot
 
     def expand(self, numbers: np.ndarray, hot: np.ndarray) -> Tensor:
         """The features of rows in the form that `compact` gives. It overwrites `numbers`."""
         mean, deviation = self._scales
-        flags = np.isnan(numbers[:, self.gaps])
+        (rows, count), dtype = numbers.shape, np.float32 if self.standardize else numbers.dtype
         if self.gaps:
+            flags = np.isnan(numbers[:, self.gaps])
             numbers[:, self.gaps] = np.where(flags, mean[self.gaps], numbers[:, self.gaps])
         if self.standardize:
             numbers -= mean.astype(numbers.dtype)
             numbers /= deviation.astype(numbers.dtype)
-        encoded = numbers.astype(np.float32, copy=False) if self.standardize else numbers
-        if more := self.size - numbers.shape[1]:
-            encoded = np.pad(encoded, ((0, 0), (0, more)))
-            encoded[:, numbers.shape[1] :][:, : len(self.gaps)] = flags
-            np.put_along_axis(encoded, np.maximum(hot, ~hot), hot >= 0, axis=1)
+        if self.size == count:
+            return torch.from_numpy(numbers.astype(dtype, copy=False))
+        size = rows * self.size * np.dtype(dtype).itemsize
+        check_memory("rows", f"{rows:,} rows of {self.size:,} features", size, "take fewer at once")
+        encoded = np.zeros((rows, self.size), dtype)
+        encoded[:, :count] = numbers
+        if self.gaps:
+            encoded[:, count : count + len(self.gaps)] = flags
+        encoded[np.arange(rows)[:, None], np.maximum(hot, ~hot)] = hot >= 0
         return torch.from_numpy(encoded)
+
+    def _numbers(self, columns: Sequence[Any], size: int) -> np.ndarray:
+        """(p, B) numbers. Where a column had no gaps, and so has no flag, a gap is the mean."""
+        read = [
+            cells
+            if isinstance(cells, tuple) and NUMBERS.issuperset(map(type, cells))
+            else as_numbers(name, as_array(cells), required=False)
+            for name, cells in zip(self.numbers, columns, strict=True)
+        ]
+        numbers = np.array(read, dtype=np.float64).reshape(len(read), size)
+        for index in np.flatnonzero(~np.isfinite(numbers).all(1)).tolist():
+            values = as_numbers(self.numbers[index], numbers[index], required=False)
+            if index not in self.gaps:
+                numbers[index, np.isnan(values)] = self.mean[index]
+        return numbers
 
     @cached_property
     def _scales(self) -> tuple[np.ndarray, np.ndarray]:
@@ -120,35 +146,43 @@ class Schema:
         places, first = {}, len(self.numbers) + len(self.gaps)
         for name, texts in self.categories.items():
             exact = {text: place for place, text in enumerate(texts, first)}
-            places[name] = first, {text.casefold(): place for text, place in exact.items()} | exact
+            places[name] = first, {spelling(text): place for text, place in exact.items()} | exact
             first += len(texts)
         return places
 
 
 def as_numbers(name: str, cells: np.ndarray, required: bool = True) -> np.ndarray:
     """A column that must hold finite numbers, in float64. True is 1; a gap may be NaN."""
-    column = parse(name, cells, categorical=cells.dtype.kind not in "biuf")
-    values = column.values
-    if column.categories is not None:
-        numbers = [TRUTHS.get(text.casefold(), read_number(text)) for text in column.categories]
-        words = np.array([number is None for number in numbers], dtype=bool)
-        column.refuse(words[values], "a number")
-        values = np.array(numbers, dtype=np.float64)[values]
+    if cells.ndim != 1 or (values := read_numbers(cells)) is None:
+        column = parse(name, cells, categorical=True)
+        texts = column.categories or ()
+        numbers = {text: TRUTHS.get(text.casefold(), read_number(text)) for text in texts}
+        column.refuse(column.where(lambda text: numbers[text] is None), "a number")
+        values = np.array(list(numbers.values()), dtype=np.float64)[column.values]
     Column(name, values).refuse(~np.isfinite(values) if required else np.isinf(values), "a number")
     return values
 
 
-def _as_table(rows: Any, names: list[str]) -> dict[str, np.ndarray]:
-    if isinstance(rows, Mapping) and all(as_array(cell).ndim == 0 for cell in rows.values()):
+def _columns(rows: Any, names: list[str]) -> tuple[int, list[Any]]:
+    """The number of rows, and the named columns: as tuples if they came row by row."""
+    if isinstance(rows, Mapping) and all(map(_is_cell, rows.values())):
         rows = [rows]
     if isinstance(rows, list | tuple) and all(isinstance(row, Mapping) for row in rows):
-        columns = {name: [_cell(row, name, i) for i, row in enumerate(rows, 1)] for name in names}
-        rows = columns or {"row": [0] * len(rows)}  # with no columns, the rows still count
-    return as_columns(rows, "rows")
+        cells = (_cells(row, names, number) for number, row in enumerate(rows, 1))
+        return len(rows), list(zip(*cells, strict=True)) or [()] * len(names)
+    table = as_columns(rows, "rows")
+    columns = [table[name] for name in find_all(names, table, "rows")]
+    if len(sizes := set(map(len, columns or table.values()))) != 1:
+        raise ValueError(f"rows: expected columns of one length, got {sorted(sizes)}")
+    return sizes.pop(), columns
 
 
-def _cell(row: Mapping[Any, Any], name: str, number: int) -> Any:
-    if name in row:
-        return row[name]
-    cells = {str(key): cell for key, cell in row.items()}
-    return cells[find(name, cells, f"row {number}")]
+def _is_cell(value: Any) -> bool:
+    return type(value) in NUMBERS or as_array(value).ndim == 0
+
+
+def _cells(row: Mapping[Any, Any], names: list[str], number: int) -> list[Any]:
+    if not all(map(row.__contains__, names)):
+        row = {str(key): cell for key, cell in row.items()}
+        names = find_all(names, row, f"row {number}")
+    return [row[name] for name in names]

@@ -1,7 +1,7 @@
 """A table of data, played as a bandit."""
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 from os import PathLike
 from typing import Any, Self
@@ -12,9 +12,10 @@ import torch
 from torchcb.core import Context, Spec, generator
 from torchcb.core.checks import check_count, check_finite, check_seed
 from torchcb.core.files import digest
+from torchcb.core.memory import check_memory
 from torchcb.data import Column, Features, Schema, as_columns, find, parse, read_file, read_openml
-from torchcb.data.columns import as_array, is_named, refuse_respellings, without_blank_rows
-from torchcb.data.encoding import parse_features
+from torchcb.data.columns import as_array, find_all, is_named, refuse_doubtful_actions
+from torchcb.data.encoding import parse_features, side_by_side
 from torchcb.envs.base import Environment, Rounds
 
 MAX_ACTIONS = 10_000
@@ -105,10 +106,8 @@ class Table(Environment):
             drop: Columns to leave out.
             options: As for `Table`.
         """
-        columns = without_blank_rows(read_file(path))
-        return cls._from_columns(
-            columns, label or (None if rewards else "label"), rewards, drop, options
-        )
+        columns = read_file(path, lambda names: _without(drop, names))
+        return cls._from_columns(columns, label or (None if rewards else "label"), rewards, options)
 
     @classmethod
     def from_openml(
@@ -122,8 +121,10 @@ class Table(Environment):
         """Play an OpenML data set, by default on its own target. The rest is as in `from_file`."""
         columns, targets, categories = read_openml(check_count("data_id", data_id))
         label = label or (None if rewards else next(iter(targets), "label"))
-        options["categorical"] = [*options.get("categorical", ()), *categories]
-        return cls._from_columns(columns, label, rewards, drop, options)
+        columns = {name: columns[name] for name in _without(drop, columns)}
+        declared = find_all(options.get("categorical", ()), columns, "categorical")
+        options["categorical"] = [*declared, *(name for name in categories if name in columns)]
+        return cls._from_columns(columns, label, rewards, options)
 
     @classmethod
     def digits(cls, **options: Any) -> Self:
@@ -138,23 +139,17 @@ class Table(Environment):
         columns: dict[str, np.ndarray],
         label: str | None,
         rewards: Sequence[str],
-        drop: Sequence[str],
         options: dict[str, Any],
     ) -> Self:
-        def named(names: Sequence[str], role: str) -> list[str]:
-            return [
-                find(name, columns, role) for name in ([names] if isinstance(names, str) else names)
-            ]
-
-        categorical = named(options.pop("categorical", ()), "categorical")
-        paying, hidden = named(rewards, "rewards"), named(drop, "drop")
-        labels = None
+        categorical = find_all(options.pop("categorical", ()), columns, "categorical")
+        paying, labels = find_all(rewards, columns, "rewards"), None
         if label is not None:
-            hidden.append(label := find(label, columns, "label"))
+            label = find(label, columns, "label")
             labels = _parse_labels(label, columns[label], label in categorical)
             if label not in categorical:
-                refuse_respellings(labels)
-        features = {name: cells for name, cells in columns.items() if name not in hidden + paying}
+                refuse_doubtful_actions(labels)
+        taken = {label, *paying}
+        features = {name: cells for name, cells in columns.items() if name not in taken}
         payoffs = {name: columns[name] for name in paying} or None
         return cls(features, labels, payoffs, [n for n in categorical if n in features], **options)
 
@@ -180,7 +175,9 @@ class Table(Environment):
         x = self._x.take(rows) if isinstance(self._x, Features) else torch.from_numpy(self._x[rows])
         rewards = self._answers.take(rows, axis=0)
         if rewards.ndim == 1:
-            actions = np.arange(len(self.action_names), dtype=rewards.dtype)
+            actions = np.arange(count := len(self.action_names), dtype=rewards.dtype)
+            request = f"{len(rows):,} rounds of {count:,} actions"
+            check_memory("start, stop", request, 5 * len(rows) * count, "draw fewer at once")
             rewards = np.equal.outer(actions, rewards).astype(np.float32).T
         context = Context(x, round=torch.arange(start, stop, device="cpu"))
         return Rounds(context, torch.from_numpy(rewards))
@@ -191,6 +188,13 @@ class Table(Environment):
             order = torch.randperm(size, generator=stream, dtype=torch.int32, device="cpu")
             self._shuffle = turn, order.numpy()
         return self._shuffle[1]
+
+
+def _without(drop: Sequence[str], names: Collection[str]) -> list[str]:
+    dropped = set(find_all(drop, names, "drop"))
+    if len(dropped) == len(names):
+        raise ValueError("drop: expected some columns to be left, got none")
+    return [name for name in names if name not in dropped]
 
 
 def _apart(
@@ -231,7 +235,7 @@ def _parse_labels(name: str, cells: np.ndarray, categorical: bool = False) -> Co
     column = parse(name, cells, categorical)
     long = np.abs(column.values) >= 2**53
     if cells.dtype.kind == "f":
-        column.refuse(long, "a label that float64 holds exactly", "; start long ids with a letter")
+        column.refuse(long, "a label that float64 holds exactly", "; give long ids as text")
     return parse(name, cells, categorical=True) if long.any() else column
 
 
@@ -256,9 +260,9 @@ def _reordered(answers: np.ndarray, names: list[str], order: list[str]) -> np.nd
     """Classes, or columns of rewards, for actions that stand in another order."""
     if set(names) - set(order) or (answers.ndim == 2 and len(names) != len(order)):
         raise ValueError(f"schema: expected the actions {order!r:.80}, got {names!r:.80}")
-    if answers.ndim == 2:
-        return answers[:, [names.index(name) for name in order]]
-    return np.array([order.index(name) for name in names], answers.dtype)[answers]
+    places = {name: place for place, name in enumerate(order)}
+    moved = np.array([places[name] for name in names], np.int32)
+    return answers[:, moved.argsort()] if answers.ndim == 2 else moved.astype(np.int16)[answers]
 
 
 def _payoffs(rewards: Any) -> tuple[list[str], np.ndarray]:
@@ -268,4 +272,5 @@ def _payoffs(rewards: Any) -> tuple[list[str], np.ndarray]:
         raise ValueError(f"rewards: expected rows with 2 or more columns, got {len(columns)}")
     for column in columns:
         column.refuse(~np.isfinite(column.values) | (column.categories is not None), "a reward")
-    return [column.name for column in columns], np.stack([c.values for c in columns], axis=1)
+    paid = [column.values for column in columns]
+    return [column.name for column in columns], side_by_side("rewards", paid, len(paid[0]))

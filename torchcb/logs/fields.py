@@ -1,5 +1,6 @@
 """Turn a log's columns into actions, times, and matrices with a column for each action."""
 
+import math
 import re
 from collections.abc import Iterable, Sequence
 from datetime import UTC, datetime
@@ -7,18 +8,27 @@ from typing import Any
 
 import numpy as np
 
+from torchcb.core.memory import check_memory
 from torchcb.data import Column, parse
-from torchcb.data.columns import as_array, refuse_respellings
+from torchcb.data.columns import as_array, refuse_doubtful_actions, spelling
 from torchcb.data.schema import as_numbers
 
 MAX_ACTIONS = 100_000
 
 
-def matching(pattern: str, names: Iterable[str]) -> dict[str, str]:
-    """{action: column} for a pattern such as "target_*", whose star is the action's name."""
+def matching(pattern: str, names: Iterable[str], actions: Iterable[str] = ()) -> dict[str, str]:
+    """{action: column} for a pattern such as "target_*", whose star is the action's name.
+
+    A star that is one of `actions` in another letter case stands for that action.
+    """
     before, _, after = map(re.escape, pattern.strip().partition("*"))
-    found = (re.fullmatch(rf"\s*{before}(.+?){after}\s*", name, re.IGNORECASE) for name in names)
-    return {match[1]: match[0] for match in found if match}
+    fits = re.compile(rf"\s*{before}(.+?){after}\s*", re.IGNORECASE).fullmatch
+    found, known = {match[1]: match[0] for match in map(fits, names) if match}, set(actions)
+    lacking = {spelling(action): action for action in sorted(known - found.keys())}
+    return {
+        star if star in known else lacking.pop(spelling(star), star): name
+        for star, name in found.items()
+    }
 
 
 def in_order(names: Iterable[str]) -> list[str]:
@@ -50,7 +60,7 @@ def name_actions(column: Column, count: int | None) -> list[str]:
     name, and names are sorted.
     """
     seen = in_order(column.categories or ())
-    refuse_respellings(column, "name the actions")
+    refuse_doubtful_actions(column, "name the actions")
     if all(text.isdecimal() and text == str(int(text)) for text in seen):
         top = int(seen[-1])
         if count and top < count:
@@ -91,11 +101,6 @@ def as_choices(target: Any, rows: int, count: int) -> Column | None:
     return action_column("target", cells)
 
 
-def one_hot(chosen: Column, known: Sequence[str]) -> np.ndarray:
-    """(n, K) True for each row's chosen action."""
-    return rename(chosen, known)[:, None] == np.arange(len(known))
-
-
 def read_times(name: str, cells: np.ndarray) -> np.ndarray:
     """Numbers as they are, and dates as seconds. A date with no zone is taken as UTC."""
     if cells.dtype.kind == "M":
@@ -128,7 +133,10 @@ def stack(name: str, cells: np.ndarray, ragged: bool = False) -> tuple[np.ndarra
         raise ValueError(f"column {name!r}: expected lists of numbers of one shape") from None
     if not ragged:
         Column(name, lengths).refuse(lengths != lengths.max(), f"a length of {lengths.max()}")
-    stacked = np.zeros((len(rows), lengths.max(), *flat.shape[1:]), flat.dtype)
+    shape = len(rows), int(lengths.max()), *flat.shape[1:]
+    request = f"lists padded to the shape {shape}"
+    check_memory(f"column {name!r}", request, math.prod(shape) * flat.itemsize)
+    stacked = np.zeros(shape, flat.dtype)
     stacked[np.arange(lengths.max()) < lengths[:, None]] = flat
     return stacked, lengths
 
@@ -138,6 +146,8 @@ def _listed(names: Sequence[str]) -> str:
 
 
 def _dense(cell: np.ndarray | list | None) -> np.ndarray:
+    if type(cell) is np.ndarray and cell.dtype != object:
+        return cell
     if isinstance(cell, np.ma.MaskedArray) and np.ma.is_masked(cell):
         raise ValueError
     array = np.asarray(() if cell is None else cell)
@@ -146,14 +156,11 @@ def _dense(cell: np.ndarray | list | None) -> np.ndarray:
 
 def _distinct(numbers: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The different numbers, and each row's index into them. Small ones need no sorting."""
-    if (
-        numbers.dtype.kind == "i"
-        and len(numbers)
-        and numbers.min() >= 0
-        and numbers.max() < MAX_ACTIONS
-    ):
-        present = np.bincount(numbers) > 0
-        return np.flatnonzero(present), (present.cumsum() - 1)[numbers]
+    if len(numbers) and numbers.min() >= 0 and numbers.max() < MAX_ACTIONS:
+        whole = numbers.astype(np.int64, copy=False)
+        if (whole == numbers).all():
+            present = np.bincount(whole) > 0
+            return np.flatnonzero(present), (present.cumsum() - 1)[whole]
     return np.unique(numbers, return_inverse=True)
 
 

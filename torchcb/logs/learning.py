@@ -1,7 +1,7 @@
 """Learning from a log: an agent's warm start, and reward models for evaluation."""
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 import torch
@@ -90,23 +90,27 @@ class CrossFit:
                 context = part.context
                 context.round += rows.start
                 for fold, oracle in enumerate(self.oracles):
-                    if (rest := self.fold[rows] != fold).any():
+                    if len(rest := (self.fold[rows] != fold).nonzero().squeeze(1)):
                         teach(oracle, context[rest], part.action[rest], part.reward[rest])
         agreement = size = 0.0
         for rows, part in log.tiles():
-            offset = pick(self._offsets(rows, part.context), part.action)
-            agreement += offset.dot(part.reward - self.mean).item()
-            size += offset.dot(offset).item()
+            for own, means in self._held_out(rows, part.context):
+                offset = pick(means, part.action[own]).double() - self.mean
+                agreement += offset.dot(part.reward[own] - self.mean).item()
+                size += offset.dot(offset).item()
         self.trust = min(max(agreement / (size or 1), 0), 1)
 
     def __call__(self, rows: slice, context: Context) -> Tensor:
         """(B, K) predictions for these rows, kept within the range of the rewards."""
-        return (self.mean + self.trust * self._offsets(rows, context)).clamp_(self.low, self.high)
+        predictions = torch.empty(len(context), self.actions, dtype=torch.float64, device="cpu")
+        for own, means in self._held_out(rows, context):
+            predictions.index_copy_(0, own, means.double())
+        predictions.sub_(self.mean).mul_(self.trust).add_(self.mean)
+        return predictions.clamp_(self.low, self.high)
 
     @torch.no_grad()
-    def _offsets(self, rows: slice, context: Context) -> Tensor:
-        predictions = torch.empty(len(context), self.actions, dtype=torch.float64, device="cpu")
+    def _held_out(self, rows: slice, context: Context) -> Iterator[tuple[Tensor, Tensor]]:
+        """Each fold's indices among these rows, and its oracle's predictions for them."""
         for fold, oracle in enumerate(self.oracles):
-            if (own := self.fold[rows] == fold).any():
-                predictions[own] = predict(oracle, context[own]).double()
-        return predictions.sub_(self.mean)
+            if len(own := (self.fold[rows] == fold).nonzero().squeeze(1)):
+                yield own, predict(oracle, context[own])

@@ -22,7 +22,7 @@ from torchcb.core.checks import (
 )
 from torchcb.core.records import Rows, take
 from torchcb.data import Column, Features, Schema, as_columns, read_file
-from torchcb.data.columns import as_array, is_named, without_blank_rows
+from torchcb.data.columns import as_array, is_named
 from torchcb.data.encoding import parse_features
 from torchcb.logs.fields import (
     MAX_ACTIONS,
@@ -30,7 +30,6 @@ from torchcb.logs.fields import (
     as_choices,
     name_actions,
     numbered,
-    one_hot,
     rename,
 )
 from torchcb.logs.journal import MARK, read_digest
@@ -63,6 +62,7 @@ class Log:
 
     Attributes:
         action: (n,) indices into `action_names`.
+        chosen: (n,) such indices, in place of `target`, if that came as actions.
         schema: The encoding of its columns; None if x came as an array.
         digest: For a ledger's log, that of the schema which encoded x; otherwise None.
     """
@@ -103,8 +103,7 @@ class Log:
             actions = schema.actions
         self._read_actions(played, actions)
         self._check_play()
-        if chosen:
-            self.target = torch.from_numpy(one_hot(chosen, self.action_names))
+        self.chosen = torch.from_numpy(rename(chosen, self.action_names)) if chosen else None
 
         self.digest: str | None = None
         self.schema: Schema | None = None
@@ -138,7 +137,7 @@ class Log:
             roles = roles.among(names)
             return roles.used(names)
 
-        table = without_blank_rows(read_file(path, choose))
+        table = read_file(path, choose)
         return cls._from_columns(table, roles, options)
 
     @classmethod
@@ -183,8 +182,8 @@ class Log:
         """Some of the rows, with the whole log's encoding and actions."""
         rows = [rows] if isinstance(rows, int) else rows
         part, chosen = copy.copy(self), rows if isinstance(rows, slice) else as_array(rows)
-        for name in ("action", "reward", "propensity", "time", "_x", *MATRICES):
-            setattr(part, name, take(getattr(self, name), rows))
+        for name in ("action", "chosen", "reward", "propensity", "time", "_x", *MATRICES):
+            setattr(part, name, _take(getattr(self, name), rows))
         part._table = {name: cells[chosen] for name, cells in self._table.items()}
         if self._table:
             part._compact = self._compact[0][chosen], self._compact[1][chosen]
@@ -246,13 +245,18 @@ class Log:
         if schema.actions != self.action_names:
             played = Column(self._action_column, self.action.numpy(), self.action_names)
             log.action = torch.from_numpy(rename(played, schema.actions))
+            if self.chosen is not None:
+                chosen = Column("target", self.chosen.numpy(), self.action_names)
+                log.chosen = torch.from_numpy(rename(chosen, schema.actions))
             log.action_names = schema.actions
+            places = {action: place for place, action in enumerate(self.action_names)}
             for name in MATRICES:
                 if (matrix := getattr(self, name)) is not None:
                     if set(schema.actions) != set(self.action_names):
                         raise ValueError(f"{name}: expected an entry for each of {schema.actions}")
-                    order = [self.action_names.index(action) for action in schema.actions]
-                    setattr(log, name, matrix[:, order])
+                    order = [places[action] for action in schema.actions]
+                    rows = matrix[:1] if _is_shared(matrix) else matrix
+                    setattr(log, name, rows[:, order].expand(matrix.shape))
         if self._x is None:
             log._encode(schema)
         return log
@@ -288,6 +292,11 @@ class Log:
         elif actions is not None and len(set(known := list(map(str, actions)))) < len(known):
             raise ValueError(f"actions: expected different names, got {known!r:.60}")
         self.action_names = name_actions(played, count) if known is None else known
+        if known is None and count is None and len(self.action_names) == 1:
+            raise ValueError(
+                f"column {played.name!r}: expected 2 or more actions, got only "
+                f"{self.action_names[0]!r}; pass actions (--actions) to name them all"
+            )
         if len(self.action_names) > MAX_ACTIONS:
             raise ValueError(f"column {played.name!r}: expected at most {MAX_ACTIONS:,} actions")
         self.action = torch.from_numpy(rename(played, self.action_names))
@@ -319,6 +328,17 @@ class Log:
         else:
             schema, self._table = Schema(), {}
         self.schema = replace(schema, actions=self.action_names)
+
+
+def _is_shared(part: Tensor) -> bool:
+    """Whether it is one row, repeated without being copied."""
+    return part.ndim > 1 and part.stride(0) == 0 < len(part)
+
+
+def _take(part: Tensor | None, rows: Rows) -> Tensor | None:
+    if part is None or isinstance(rows, slice) or not _is_shared(part):
+        return take(part, rows)
+    return part[0].expand(len(part[:, :0][rows]), *part.shape[1:])
 
 
 def _roles(options: dict[str, Any]) -> Roles:

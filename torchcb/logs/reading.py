@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from torchcb.data import Column, find
+from torchcb.data.encoding import side_by_side
 from torchcb.data.schema import as_numbers
 from torchcb.logs import fields, journal
 
@@ -60,7 +61,8 @@ class Roles:
         else:
             features = _expand_all(given["features"], names, "features")
             taken = replace(roles, time=None).used(names)
-        return replace(roles, features=[n for n in features if n not in (*dropped, *taken)])
+        unused = {*dropped, *taken}
+        return replace(roles, features=[name for name in features if name not in unused])
 
     def used(self, names: Sequence[str]) -> list[str]:
         """The columns that these roles need."""
@@ -78,11 +80,13 @@ def arguments(columns: Mapping[str, np.ndarray], roles: Roles, actions: Any) -> 
     parts: dict[str, Any] = {role: getattr(roles, role) for role in MATRICES}
     named = {role: part for role, part in parts.items() if isinstance(part, str)}
     free = [name for name in columns if name not in roles.drop]
-    patterns = {role: fields.matching(name, free) for role, name in named.items() if "*" in name}
-    if patterns and (actions is None or isinstance(actions, int)):
+    unnamed = actions is None or isinstance(actions, int)
+    known = (played.categories or []) if unnamed else list(map(str, actions))
+    patterns = {role: fields.matching(n, free, known) for role, n in named.items() if "*" in n}
+    if patterns and unnamed:
         actions = _actions_in(patterns, columns, played, actions)
     for role, found in patterns.items():
-        parts[role] = _side_by_side(role, columns, found, list(map(str, actions)))
+        parts[role] = _by_action(role, columns, found, list(map(str, actions)))
     lists = {role: name for role, name in named.items() if role not in patterns}
     if (chosen := lists.get("target")) and not fields.holds_lists(columns[chosen]):
         parts["target"] = fields.action_column(lists.pop("target"), columns[chosen])
@@ -152,14 +156,15 @@ def _stray(role: str, name: str, star: str) -> ValueError:
     )
 
 
-def _side_by_side(
+def _by_action(
     role: str, columns: Mapping[str, np.ndarray], found: dict[str, str], actions: list[str]
 ) -> np.ndarray:
     if odd := set(found) - set(actions):
         raise _stray(role, found[min(odd)], min(odd))
     if odd := set(actions) - set(found):
         raise ValueError(f"{role}: expected a column for each action, got none for {min(odd)!r}")
-    matrix = np.stack([as_numbers(found[name], columns[found[name]]) for name in actions], axis=1)
+    parts = [as_numbers(found[name], columns[found[name]]) for name in actions]
+    matrix = side_by_side(role, parts, len(parts[0]))
     return matrix != 0 if role == "mask" else matrix
 
 

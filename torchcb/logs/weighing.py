@@ -12,7 +12,7 @@ from torch import Tensor
 from torchcb.agents import Agent, uniform
 from torchcb.core import pick, seeded
 from torchcb.core.checks import as_tensor, check_finite, check_rows, check_shape
-from torchcb.logs.fields import as_choices, numbered, one_hot
+from torchcb.logs.fields import as_choices, numbered, rename
 from torchcb.logs.learning import CrossFit
 from torchcb.logs.log import Log
 from torchcb.oracles import Oracle
@@ -107,6 +107,8 @@ def _policy(log: Log, target: Any) -> Source:
         target = uniform(
             torch.ones_like(log.reward[:1], dtype=torch.bool).expand(len(log.action_names))
         )
+    if target is None and log.chosen is not None:
+        return _certain(log.chosen, len(log.action_names))
     if target is None or isinstance(target, str):
         raise ValueError(
             f"target: expected an agent, probabilities, actions or 'uniform', got {target!r}"
@@ -115,8 +117,15 @@ def _policy(log: Log, target: Any) -> Source:
         # Among actions that are all words, a number can only be an index.
         if not any(map(_is_whole, names)) and all(map(_is_whole, chosen.categories or ())):
             names = numbered(len(names))
-        target = torch.from_numpy(one_hot(chosen, names))
+        return _certain(torch.from_numpy(rename(chosen, names)), len(names))
     return _given("target", target, log)
+
+
+def _certain(chosen: Tensor, actions: int) -> Source:
+    """The policy that plays these (n,) actions."""
+    return lambda rows, part: part.reward.new_zeros(len(part), actions).scatter_(
+        1, chosen[rows, None], 1
+    )
 
 
 def _is_whole(text: str) -> bool:

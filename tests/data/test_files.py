@@ -1,0 +1,238 @@
+"""Files as people save them, each read both as a table and as a log."""
+
+import gzip
+import json
+import uuid
+
+import duckdb
+import numpy as np
+import pytest
+
+from torchcb import Log
+from torchcb.cli import main
+from torchcb.data import layout, read_file
+from torchcb.envs import Table
+
+CLEAN = """\
+size,colour,action,reward,propensity
+1.5,red,cat,1,0.5
+,blue,dog,0,0.25
+4.5,red,cat,0.5,0.5
+3,café,emu,1,0.125
+"""
+#: size, whether it is missing, red, blue, café; and then the action, reward and propensity.
+EXPECTED = [
+    [1.5, 0, 1, 0, 0, "cat", 1, 0.5],
+    [3, 0, 0, 0, 1, "emu", 1, 0.125],
+    [3, 1, 0, 1, 0, "dog", 0, 0.25],
+    [4.5, 0, 1, 0, 0, "cat", 0.5, 0.5],
+]
+HEADER, BODY = CLEAN.split("\n", 1)
+EUROPEAN = CLEAN.replace(",", ";").replace(".", ",")
+
+
+def as_table(path, **options):
+    table = Table.from_file(path, label="action", standardize=False, **options)
+    rounds, names = table.draw(0, table.length), table.action_names
+    pairs = zip(rounds.context.x.tolist(), rounds.rewards.argmax(1), strict=True)
+    return sorted([x[0], *x[3:], names[action], *x[1:3]] for x, action in pairs)
+
+
+def as_log(path, **options):
+    log = Log.from_file(path, **options)
+    parts = (part.tolist() for part in (log.context.x, log.action, log.reward, log.propensity))
+    return sorted([*x, log.action_names[a], r, p] for x, a, r, p in zip(*parts, strict=True))
+
+
+@pytest.fixture
+def save(tmp_path):
+    def save(contents, name="file.csv"):
+        (tmp_path / name).write_bytes(contents.encode() if isinstance(contents, str) else contents)
+        return tmp_path / name
+
+    return save
+
+
+@pytest.fixture(params=[as_table, as_log])
+def read(request, save):
+    return lambda contents, name="file.csv", **options: request.param(
+        save(contents, name), **options
+    )
+
+
+def with_column(name, cells):
+    """The clean file's rows, repeated as need be, with one more column in front."""
+    lines = BODY.splitlines()
+    body = (f"{cell},{lines[row % 4]}\n" for row, cell in enumerate(cells))
+    return f"{name},{HEADER}\n" + "".join(body)
+
+
+SAVED = {
+    "clean.csv": CLEAN,
+    "tabs.tsv": CLEAN.replace(",", "\t"),
+    "semicolons.csv": CLEAN.replace(",", ";"),
+    "bars.txt": CLEAN.replace(",", "|"),
+    "windows.csv": "\ufeff" + CLEAN.replace("\n", "\r\n"),
+    "mixed line ends.csv": CLEAN.replace("\n", "\r\n", 2).replace("5\n3", "5\r3"),
+    "spaces.csv": CLEAN.replace(",", " , "),
+    "spaces around quotes.csv": CLEAN.replace("blue", ' "blue, dark" ') + "  \n",
+    "capitals.csv": CLEAN.replace(HEADER, HEADER.upper()),
+    "blank rows.csv": "\n" + CLEAN.replace("25\n", "25\n\n") + "\n\n",
+    "rows of separators.csv": CLEAN.replace("25\n", "25\n,,,,\n , , , , \n"),
+    "line of spaces.csv": EUROPEAN.replace("25\n", "25\n  \n;;;\n"),
+    "title.csv": "My pets, 2024\n\n# Saved: today\n" + CLEAN,
+    "padded title.csv": "My pets,,,,\n,,,,\nLooks,,Outcome,,\n" + CLEAN,
+    "sep line.csv": "sep=;\n" + EUROPEAN,
+    "decimal commas.csv": EUROPEAN,
+    "decimal commas.tsv": EUROPEAN.replace(";", "\t").replace("\n\t", "\nNA\t"),
+    "quoted decimal commas.csv": "".join(
+        '"' + line.replace(";", '","') + '"\n' for line in EUROPEAN.splitlines()
+    ),
+    "na.csv": CLEAN.replace(",blue", "NA,blue"),
+    "question mark.csv": CLEAN.replace(",blue", "?,blue"),
+    "quoted.csv": CLEAN.replace("red", '"red,\n""dark"""'),
+    "hash.csv": CLEAN.replace("red", "#f00"),
+    "trailing separator.csv": CLEAN.replace("\n", ",\n"),
+    "measured index.csv": CLEAN.replace("size", "refractive index"),
+    "measured id.csv": CLEAN.replace("size", "pipe ID"),
+    "index.csv": with_column("", range(4)),
+    "index of joined frames.csv": with_column("Unnamed: 0", [0, 1, 0, 1]),
+    "numbered.csv": with_column("No.", range(1, 5)),
+    "id.csv": with_column("userId", [907, 13, "", 55]),
+    "long id.csv": with_column("ID", range(2**60, 2**60 + 4)),
+    "uuid.csv": with_column("uuid", [uuid.UUID(int=7**k) for k in range(40, 44)]),
+    "name [1]*.csv": CLEAN,
+    "zipped.CSV.GZ": gzip.compress(CLEAN.encode()),
+    "zipped title.csv.gz": gzip.compress(b"Pets\n" + CLEAN.encode()),
+}
+
+
+@pytest.mark.parametrize("name", SAVED)
+def test_it_gives_the_clean_result(name, read, save):
+    save("size,other\n1,2\n", "name 1 decoy.csv")
+    assert read(SAVED[name], name) == EXPECTED
+
+
+REFUSED = {
+    "empty": ("\n \n", "it is empty"),
+    "header only": (HEADER, "no rows"),
+    "one column": ("size action\n1 cat\n", "the one column 'size action'"),
+    "long row": (CLEAN + "1,red,cat,1,1,extra\n", "line 6, .* 6 cells where .* has 5"),
+    "short row": ("Pets\n" + CLEAN.replace("4.5,red", "4.5"), "line 5, .* 4 cells"),
+    "open quote": (CLEAN.replace("0.25", '"0.25'), "line 3 has a stray or unclosed quote"),
+    "two open quotes": (CLEAN.replace("red", '"red'), "line 2 has a stray or unclosed quote"),
+    "repeated name": (CLEAN.replace("size", "action"), "2 columns are named 'action'"),
+    "no such column": (CLEAN.replace("action", "kind"), "'action' among size, colour, kind"),
+    "latin-1": (CLEAN.encode("cp1252"), "not UTF-8"),
+    "utf-16": (CLEAN.encode("utf-16"), "not UTF-8"),
+    "stray word": (CLEAN.replace("4.5", "big"), "'size': expected a number.* 'big' in row 3"),
+    "underscore": (CLEAN.replace("4.5", "4_5"), "'size': expected a number.* '4_5' in row 3"),
+    "mostly one word": (with_column("n", [1, 2, *["unknown"] * 6]), "'n': .* 'unknown' in row 3"),
+    "units": (with_column("w", [f"{k // 3}kg" for k in range(60)]), "'w': .* '0kg' in row 1"),
+    "thousands commas": (with_column("n", ['"1,500"', 2, 3, 4]), "'n': .* '1,500' in row 1"),
+    "thousands points": (EUROPEAN.replace("\n3;", "\n3.000;"), "3.000 may set off .* thousands"),
+    "points in doubt": ("n;action;reward;propensity\n1.500;a;1;1\n2;b;0;1\n", "1.500 may set off"),
+    "both marks": (EUROPEAN.replace("4,5", "4.5"), r"expected a number.* '\d,5' in row"),
+    "totals": (CLEAN + "9,,Total,2.5,1\n", "row 5 looks like the totals"),
+    "totals first": (f"{HEADER}\n,Grand total:,cat,1,1\n{BODY}", "row 1 looks like the totals"),
+    "bare sums": (CLEAN + BODY + "18,red,cat,5,2.75\n", "row 9 looks like the totals"),
+    "joined files": (CLEAN + CLEAN, "row 5 repeats the header"),
+    "dates": (with_column("day", ["2024-01-31", "2024-02-01"] * 2), "'day': .* dates"),
+    "local dates": (with_column("day", ["31.1.24", "1.2.24"] * 2), "'day': .* dates"),
+    "named months": (with_column("day", ["31 Jan 2024", "Feb-24"] * 2), "'day': .* dates"),
+    "times": (with_column("at", ["9:30", "23:59:00"] * 2), "'at': .* dates or times"),
+    "ids": (with_column("who", (f"u{k}" for k in range(50))), "'who': 50 different .* ids"),
+    "many ids": (with_column("who", (f"u{k // 2}" for k in range(4000))), "'who': 2,000 .* ids"),
+    "recurring ids": (with_column("user_id", [7, 7, 9, 9]), "'user_id': .* ids that recur"),
+    "respelt category": (CLEAN.replace("4.5,red", "4.5,Red"), "'colour': .* 'red', got 'Red'"),
+    "respelt action": (CLEAN.replace("emu", "Cat."), "the one spelling 'cat', got 'Cat.' in row 4"),
+    "unknown action": (CLEAN.replace("emu", "?"), r"'action': .* known value, got '\?' in row 4"),
+    "one action": (CLEAN.replace("dog", "cat").replace("emu", "cat"), "'action': expected 2 "),
+}
+
+
+@pytest.mark.parametrize("name", REFUSED)
+def test_or_a_message_that_names_the_cause(name, read):
+    contents, message = REFUSED[name]
+    with pytest.raises(ValueError, match=message):
+        read(contents)
+
+
+@pytest.mark.parametrize("name", ["dates", "recurring ids", "mostly one word", "units"])
+def test_a_doubtful_column_may_be_dropped_or_declared_categorical(name, read):
+    contents, column = REFUSED[name][0], REFUSED[name][0].partition(",")[0]
+    assert len(read(contents, drop=[column])[0]) == 8
+    assert len(read(contents, categorical=[column])[0]) >= 10
+
+
+@pytest.mark.parametrize(
+    "cells",
+    [
+        ["3G", "4G", "5G", "4G"],
+        ["May", "June", "May", "March"],
+        ["Total", "Shell", "Esso", "Total"],
+        ["1st-4th", "10th", "college", "college"],
+    ],
+)
+def test_categories_that_only_resemble_trouble_are_read(cells, read):
+    assert len(read(with_column("kind", cells))[0]) == 8 + len(set(cells))
+
+
+@pytest.mark.parametrize(
+    ("cell", "message"), [("x", "'x' in row 101"), ("1_0", "'1_0' in row 101"), ("1,2", "line 102")]
+)
+def test_trouble_is_found_beyond_the_head_of_a_file(cell, message, read, monkeypatch):
+    monkeypatch.setattr(layout, "HEAD_CHARACTERS", 1)
+    with pytest.raises(ValueError, match=message):
+        read(with_column("n", [*range(100), cell]))
+
+
+def test_codes_keep_their_zeros(save):
+    cells = read_file(save("zip,n\n1234,1\n01234,0.5\n"))
+    assert (cells["zip"].tolist(), cells["n"].tolist()) == (["1234", "01234"], [1, 0.5])
+
+
+def test_thousands_of_actions(save):
+    path = save("x,action,reward\n" + "".join(f"1,item {k % 3000},1\n" for k in range(6000)))
+    assert Table.from_file(path, "action").spec.actions == 3000
+    assert Log.from_file(path, propensity=None).spec.actions == 3000
+
+
+@pytest.mark.parametrize("form", ["title", "decimal commas", "capitals"])
+def test_the_command_evaluates_it_as_the_clean_file(form, save, capsys):
+    clean = "action,reward,propensity,target_a,target_b\n" + "a,1,0.5,0.2,0.8\nb,0,0.5,1,0\n" * 2
+    saved = {
+        "title": "Offers\n\n" + clean,
+        "decimal commas": clean.replace(",", ";").replace(".", ","),
+        "capitals": clean.replace(header := clean.split()[0], header.upper()),
+    }
+    assert main(["evaluate", str(save(saved[form])), "--json"]) == 0
+    assert json.loads(capsys.readouterr().out)["ips"]["value"] == pytest.approx(0.2)
+
+
+def test_a_download_that_was_cut_short(read):
+    whole = gzip.compress(with_column("n", np.random.default_rng(0).random(20_000)).encode())
+    for size in (100, len(whole) - 1000):
+        with pytest.raises(ValueError, match="ended before the end|Unexpected end"):
+            read(whole[:size], "file.csv.gz")
+
+
+def test_json_lines_may_have_many_keys_and_no_date_is_guessed(save):
+    row = {f"x{k}": k for k in range(300)} | {"day": "01-02-2024"}
+    cells = read_file(save(json.dumps(row), "file.jsonl"))
+    assert {name: column[0] for name, column in cells.items()} == row
+
+
+@pytest.mark.parametrize(
+    ("value", "message"),
+    [
+        ("DATE '2024-01-31'", "dates"),
+        ("TIMESTAMP_NS '2024-01-31 12:00:00'", "dates"),
+        ("{'height': 1.5}", "lists or records"),
+    ],
+)
+def test_parquets_own_types_do_not_become_categories(value, message, read, save):
+    source, target = save(CLEAN), save("", "made.parquet")
+    duckdb.connect().execute(f"COPY (SELECT *, {value} AS odd FROM '{source}') TO '{target}'")
+    with pytest.raises(ValueError, match=f"'odd': .*{message}"):
+        read(target.read_bytes(), "file.parquet")

@@ -1,0 +1,100 @@
+"""Read the cells of delimited text, as numbers where a whole column is plainly numbers.
+
+DuckDB does the parsing. Its own detection is off: it skips lines without a word, and over a whole
+file it takes longer than the reading.
+"""
+
+import re
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import numpy as np
+
+from torchcb.data.columns import read_number
+from torchcb.data.database import fetch, is_gzipped, literal
+from torchcb.data.layout import Layout
+
+#: A number with the decimal mark {0}; and one in which {0} may as well set off thousands.
+DECIMAL = r"\s*([-+]?\d*)[{0}](\d+(?:[eE][-+]?\d+)?)\s*"
+GROUPED = r"\s*[-+]?[1-9]\d?\d?[{0}]\d\d\d\s*"
+#: A cell as a number, or as infinity if it is a word, a code like 007, or like 3_1.
+NUMBER = """CASE WHEN cell >= '00' AND cell < '0:' OR contains(cell, '_') THEN 'inf'::DOUBLE
+    ELSE coalesce(try_cast(cell AS DOUBLE), if(trim(cell) <> '', 'inf'::DOUBLE, NULL)) END"""
+TEXT = "nullif(trim(cell), '')"
+CHECK_POINT = f"""if(regexp_full_match(cell, '{GROUPED.format(".")}'), error('the point in ' || cell
+    || ' may set off decimals or thousands; save the file without thousands separators, or with '
+    || 'commas between its cells'), cell)"""
+COMMA_TO_POINT = rf"regexp_replace(cell, '^{DECIMAL.format(',')}$', '\1.\2')"
+
+
+def read_delimited(
+    database: Any, path: Path, layout: Layout, names: Sequence[str]
+) -> list[np.ndarray]:
+    """The columns with these names. A file that is not plain CSV is read through a plain copy."""
+    import duckdb
+
+    if layout.line == 1:
+        with suppress(duckdb.InvalidInputException):
+            return _read(database, path, layout, names)
+    with TemporaryDirectory() as folder:
+        layout.copy(path, plain := Path(folder, path.stem + ".csv"))
+        return _read(database, plain, layout, names)
+
+
+def _read(database: Any, path: Path, layout: Layout, names: Sequence[str]) -> list[np.ndarray]:
+    keys = {name: f"c{place}" for place, name in enumerate(layout.names)}
+    table = database.read_csv(
+        literal(path),
+        auto_detect=False,
+        header=True,
+        columns=dict.fromkeys(keys.values(), "VARCHAR"),
+        sep=layout.separator,
+        quotechar='"',
+        escapechar='"',
+        compression="gzip" if is_gzipped(path) else "none",
+        hive_partitioning=False,
+    )
+
+    def read(*groups: tuple[list[str], list[str]]) -> dict[str, np.ndarray]:
+        """Take each group of columns through its steps. As one list, since DuckDB would take
+        seconds to plan an expression for each of a thousand columns."""
+        lists: list[str] = []
+        entries: dict[str, str] = {}
+        for group, steps in (pair for pair in groups if pair[0]):
+            cells = f"[{', '.join(keys[name] for name in group)}]"
+            for step in steps:
+                cells = f"list_transform({cells}, lambda cell: {step})"
+            entries |= {name: f"l{len(lists)}[{i}]" for i, name in enumerate(group, 1)}
+            lists.append(f"{cells} AS l{len(lists)}")
+        chosen = table.project(", ".join(lists)).project(", ".join(entries.values()))
+        return dict(zip(entries, fetch(chosen, path), strict=True))
+
+    numeric = [name for name in names if _mostly_numbers(layout.sample[name])]
+    texts = list(set(names).difference(numeric))
+    numbers = {text for name in numeric for text in layout.sample[name]}
+    pointed = _to_decimal_points(numbers, layout.separator)
+    found = read((numeric, [*pointed, NUMBER]), (texts, [TEXT]))
+    # From 2**53 on, float64 cannot tell ids apart.
+    if odd := [name for name in numeric if (abs(np.ma.filled(found[name], 0)) >= 2**53).any()]:
+        found |= read((odd, [*pointed, TEXT]))
+    return [found[name] for name in names]
+
+
+def _mostly_numbers(texts: set[str]) -> bool:
+    return 2 * sum(read_number(text.replace(",", ".")) is None for text in texts) <= len(texts)
+
+
+def _to_decimal_points(texts: set[str], separator: str) -> list[str]:
+    """The steps that leave a cell with a decimal point, in a file that has these numbers.
+
+    A file has one decimal mark, which 1,5 proves and 1,500 does not. Unproven, it is the point,
+    but not for certain among semicolons, which go with decimal commas.
+    """
+    for mark, steps in ((".", []), (",", [CHECK_POINT, COMMA_TO_POINT])):
+        decimal, grouped = re.compile(DECIMAL.format(mark)), re.compile(GROUPED.format(mark))
+        if any(decimal.fullmatch(text) and not grouped.fullmatch(text) for text in texts):
+            return steps
+    return [CHECK_POINT] if separator == ";" else []
