@@ -213,7 +213,7 @@ def test_the_command_evaluates_it_as_the_clean_file(form, save, capsys):
 def test_a_download_that_was_cut_short(read):
     whole = gzip.compress(with_column("n", np.random.default_rng(0).random(20_000)).encode())
     for size in (100, len(whole) - 1000):
-        with pytest.raises(ValueError, match="ended before the end|Unexpected end"):
+        with pytest.raises(ValueError, match=r"ended before the end|Unexpected end"):
             read(whole[:size], "file.csv.gz")
 
 

@@ -56,7 +56,7 @@ def test_a_log_that_cannot_grow_loses_nothing(tmp_path):
 def test_decisions_that_a_full_disk_kept_from_the_caller_are_never_learned(tmp_path):
     ledger = opened(tmp_path, checkpoint_every=0)
     for call in (lambda: ledger.act(X, now=11), ledger.close):
-        with pytest.raises(OSError, match="too large"), files_limited_to(5000):
+        with pytest.raises(OSError, match=r"too large.*checkpoint\.pt"), files_limited_to(5000):
             call()
     ledger.close()
     assert_opens(tmp_path)
@@ -66,7 +66,7 @@ def test_a_block_that_ends_on_a_full_disk_frees_the_folder_which_opens_as_it_is(
     ledger = opened(tmp_path)
     ledger.advance(20)
     with files_limited_to(5000):
-        with pytest.raises(OSError, match="too large"), ledger:
+        with pytest.raises(OSError, match=r"too large.*checkpoint\.pt"), ledger:
             pass
         ledger = Ledger.load(tmp_path)
     ledger.close()

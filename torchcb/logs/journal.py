@@ -9,6 +9,7 @@ import numpy as np
 from torch import Tensor
 
 from torchcb.core import Decision
+from torchcb.core.files import naming
 from torchcb.data import Column, Schema, find, parse
 from torchcb.data.schema import as_numbers
 from torchcb.logs.pending import EXTRA, to_columns
@@ -48,23 +49,19 @@ def read_digest(columns: Mapping[str, np.ndarray]) -> str | None:
 
 def write_at(path: Path, size: int, text: bytes = b"", sync: bool = False) -> int:
     """Keep the file's first `size` bytes, and put `text` after them. Returns its new size."""
-    try:
-        with path.open("ab") as file:
-            if file.tell() < size:
-                raise ValueError(
-                    f"{path}: expected the {size:,} bytes that the ledger wrote, got "
-                    f"{file.tell():,}; put the log back, or to go on without its lost lines, "
-                    "call Ledger.load(folder, short_log=True)"
-                )
-            if file.tell() > size:
-                file.truncate(size)
-            file.write(text)
-            if sync:
-                file.flush()
-                os.fsync(file.fileno())
-    except OSError as error:
-        error.filename = str(path)  # a full disk's error names no file
-        raise
+    with naming(path), path.open("ab") as file:
+        if file.tell() < size:
+            raise ValueError(
+                f"{path}: expected the {size:,} bytes that the ledger wrote, got "
+                f"{file.tell():,}; put the log back, or to go on without its lost lines, "
+                "call Ledger.load(folder, short_log=True)"
+            )
+        if file.tell() > size:
+            file.truncate(size)
+        file.write(text)
+        if sync:
+            file.flush()
+            os.fsync(file.fileno())
     return size + len(text)
 
 

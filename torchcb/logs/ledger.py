@@ -21,7 +21,7 @@ from torchcb import saving
 from torchcb.agents import Agent
 from torchcb.core import Context, Decision
 from torchcb.core.checks import as_tensor, check_count, check_finite, check_number, check_shape
-from torchcb.core.files import locking
+from torchcb.core.files import locking, remove_abandoned
 from torchcb.core.inputs import build_context, check_context
 from torchcb.logs import journal
 from torchcb.logs.pending import Pending
@@ -111,8 +111,7 @@ class Ledger:
             ledger = cls(agent, **saved["settings"])
             ledger.load_state_dict(saved["ledger"])
             ledger.folder = folder
-            for partial in folder.glob(f".{CHECKPOINT}.*.partial"):
-                partial.unlink()
+            remove_abandoned(folder / CHECKPOINT)
             if short_log:
                 ledger._logged = min(ledger._logged, journal.whole_lines(folder / LOG))
                 ledger.save()
