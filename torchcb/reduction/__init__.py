@@ -10,11 +10,12 @@ from torchcb.reduction.g import (
     best_actions,
     expected_best_action,
 )
+from torchcb.reduction.known import KnownReduction
 from torchcb.reduction.learner import Arms, Learner, Plan
 from torchcb.reduction.nets import lipschitz_net, quasi_random_directions, sparse_net, sphere_net
 from torchcb.reduction.posterior import ArmThompson, ArmUCB
 from torchcb.reduction.product import ProductReduction
-from torchcb.reduction.reductions import BatchedReduction, KnownReduction, Reduction
+from torchcb.reduction.reductions import BatchedReduction, Reduction
 
 __all__ = [
     "COBE",
