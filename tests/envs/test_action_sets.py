@@ -83,3 +83,19 @@ def test_a_product_pays_the_sum_over_its_coordinates():
     torch.testing.assert_close((outcome.reward + outcome.regret).float(), values.amax(2).sum(1))
     with pytest.raises(ValueError, match="action: expected shape"):
         env.play(rounds, torch.ones(20, dtype=torch.int64))
+
+
+@pytest.mark.parametrize(
+    "too_large",
+    [
+        lambda: envs.Sphere(10**6, 10**6),
+        lambda: envs.Product(10**6, 10**6),
+        lambda: envs.Linear(10**6, 10**6),
+        lambda: envs.FiniteContexts(contexts=10**12),
+        lambda: envs.Skewed(10**6, 2).draw(0, 1),
+        lambda: envs.Sphere().draw(0, 10**12),
+    ],
+)
+def test_what_cannot_fit_in_memory_is_refused_with_its_size(too_large):
+    with pytest.raises(ValueError, match=r"would need [\d,.]+ GiB"):
+        too_large()

@@ -1,3 +1,4 @@
+import copy
 import math
 from dataclasses import replace
 from functools import partial
@@ -18,10 +19,12 @@ from torchcb.reduction import (
     Plan,
     action_vectors,
     best_action,
+    best_actions,
     expected_best_action,
     quasi_random_directions,
-    reductions,
+    set_reduction,
 )
+from torchcb.reduction.arm_sets import Window
 from torchcb.testing import check_agent
 
 SPEC = Spec(0, 4, action_features=3, horizon=1000)
@@ -104,7 +107,7 @@ def test_theta_is_drawn_before_the_context_is_seen(build):
 
 @every_agent
 def test_shuffling_a_batch_s_contexts_leaves_later_thetas_alone(build, stream, monkeypatch):
-    monkeypatch.setattr(reductions, "TILE", 300)
+    monkeypatch.setattr(set_reduction, "TILE", 300)
     agent, twin, env = build(SPEC), build(SPEC), Sphere(3, 4)
     for start in range(0, 600, 100):
         rounds = env.draw(start, start + 100)
@@ -284,6 +287,49 @@ def test_stored_contexts_are_the_latest_up_to_the_cap_whatever_their_k():
     halves = [expected_best_action(NET, sets) for sets in (SETS[150:200, :2], SETS[200:250])]
     torch.testing.assert_close(agent.arms().best(NET).float(), sum(halves) / 2)
     assert len(agent.arm_set.sets) == 100
+
+
+def test_a_window_slides_as_cat_would_and_never_changes_what_it_gave(stream):
+    window, rows, given = Window(), torch.empty(0, 2), []
+    for step, size in enumerate(torch.randint(1, 4, (200,), generator=stream).tolist()):
+        new = torch.randn(100 if step == 90 else size, 2, generator=stream)
+        new = new.double() if step == 150 else new
+        expected = torch.cat([rows, new])[-64:]
+        rows = window.slide(rows, new, len(expected))
+        given.append((rows, expected))
+    torch.testing.assert_close(*zip(*given, strict=True), rtol=0, atol=0)
+    assert len({rows.untyped_storage().data_ptr() for rows, _ in given}) < 100
+
+
+@every_agent
+def test_one_row_at_a_time_continues_exactly_from_an_earlier_state(build, play):
+    env, agent = Sphere(3, 4), build(SPEC)
+    play(agent, env, 40, batch_size=40)
+    state = copy.deepcopy(agent.state_dict())
+    first = play(agent, env, 52, 40, batch_size=1)
+    ended = copy.deepcopy(agent.state_dict())
+    agent.load_state_dict(state)
+    assert torch.equal(play(agent, env, 52, 40, batch_size=1), first)
+    torch.testing.assert_close(agent.state_dict(), ended, rtol=0, atol=0)
+
+
+def test_a_plan_that_repeats_arms_plays_each_theta_s_best_action(stream):
+    rows = torch.randint(len(NET), (1000,), generator=stream)
+    decision = Reduction(SPEC, Fixed(rows), net=NET).act(action_features=SETS)
+    assert torch.equal(decision.action, best_action(decision.extras["theta"], SETS))
+    shares = torch.nn.functional.one_hot(best_actions(NET[rows], SETS), 4).double().mean(1)
+    torch.testing.assert_close(decision.probs, shares)
+
+
+def test_what_cannot_fit_in_memory_is_refused_with_its_size(unchanged):
+    with pytest.raises(ValueError, match=r"^draws: .* would need [\d,.]+ GiB"):
+        Reduction(SPEC, learner_options={"draws": 10**12})
+    many = torch.zeros(1, dtype=torch.int64).expand(10**6)
+    agent = Reduction(SPEC, Fixed(many), net=NET)
+    with unchanged(agent), pytest.raises(ValueError, match=r"^context: 300,000 rounds.* GiB"):
+        agent.act(action_features=SETS.repeat(1000, 1, 1))
+    with pytest.raises(ValueError, match=r"^thetas: .* GiB"):
+        best_actions(NET[:1].expand(10**6, -1), SETS[:1].expand(10**6, -1, -1))
 
 
 def test_without_action_features_each_action_has_a_block():

@@ -3,12 +3,16 @@
 Actions and theta have norm at most 1, as "Contexts can be Cheap" assumes.
 """
 
+import math
+from functools import cached_property
+
 import torch
 from torch import Tensor
 from torch.nn.functional import normalize
 
 from torchcb.core import Context, Spec, generator
 from torchcb.core.checks import check_count, check_number
+from torchcb.core.memory import check_memory
 from torchcb.envs.base import Rounds, Simulation
 
 
@@ -33,8 +37,9 @@ class Sphere(Simulation):
 
     def directions(self, role: str, *shape: int) -> Tensor:
         """(*shape, d) random unit vectors that belong to the problem."""
-        stream = generator(self.seed, role)
-        return normalize(torch.randn(*shape, self.features, generator=stream, device="cpu"), dim=-1)
+        stream, size = generator(self.seed, role), (*shape, self.features)
+        check_memory("features", f"the problem's {role}, of shape {size}", 8 * math.prod(size))
+        return normalize(torch.randn(size, generator=stream, device="cpu"), dim=-1)
 
     def action_sets(self, count: int, stream: torch.Generator) -> Tensor:
         """(count, K, d) new action sets."""
@@ -56,11 +61,14 @@ class Skewed(Sphere):
     So g(theta) is not parallel to theta.
     """
 
+    @cached_property
+    def axes(self) -> Tensor:
+        return torch.linalg.qr(self.directions("axes", self.features)).Q
+
     def action_sets(self, count: int, stream: torch.Generator) -> Tensor:
         draws = torch.empty(count, self.actions, self.features).exponential_(generator=stream)
         spreads = normalize(torch.logspace(0, -1, self.features), dim=0)
-        axes = torch.linalg.qr(self.directions("axes", self.features)).Q
-        sets = 0.5 * self.directions("centre") + 0.6 * ((draws - 1) * spreads) @ axes
+        sets = 0.5 * self.directions("centre") + 0.6 * ((draws - 1) * spreads) @ self.axes
         return sets / sets.norm(dim=2, keepdim=True).clamp_min(1)
 
 

@@ -10,6 +10,7 @@ from torch import Tensor
 from torchcb.core import Context, Spec, Stateful, generator, pick, seeded
 from torchcb.core.checks import check_finite, check_rows, check_seed, check_shape
 from torchcb.core.inputs import check_action
+from torchcb.core.memory import check_memory
 from torchcb.core.records import move, take
 from torchcb.data import Schema
 
@@ -100,6 +101,7 @@ class Simulation(Environment):
     def __init__(self, spec: Spec, seed: int = 0) -> None:
         super().__init__()
         self.spec, self.seed = spec, check_seed(seed)
+        self._check_size("spec", 1)
         self._block: tuple[int, Rounds] | None = None
 
     def sample(self, count: int, stream: torch.Generator) -> Rounds:
@@ -109,6 +111,7 @@ class Simulation(Environment):
     def draw(self, start: int, stop: int) -> Rounds:
         if not 0 <= start < stop:
             raise ValueError(f"start, stop: expected 0 <= start < stop, got {start}, {stop}")
+        self._check_size("start, stop", stop - start)
         size = max(1, min(4096, 2**20 // self.spec.round_size))
         pieces = [
             self._sampled(index, size)[max(start - index * size, 0) : stop - index * size]
@@ -123,6 +126,10 @@ class Simulation(Environment):
             _join([piece.rewards for piece in pieces]),
             _join([piece.means for piece in pieces]),
         )
+
+    def _check_size(self, name: str, rounds: int) -> None:
+        entries = self.spec.round_size  # each is sampled, then copied, with a reward and a mean
+        check_memory(name, f"{rounds:,} x {entries:,} numbers of rounds", 16 * rounds * entries)
 
     def _sampled(self, index: int, size: int) -> Rounds:
         if self._block is None or self._block[0] != index:

@@ -1,5 +1,7 @@
 """A problem that changes while it is played."""
 
+import torch
+
 from torchcb.core.checks import check_count
 from torchcb.envs.base import Rounds
 from torchcb.envs.synthetic import Linear
@@ -33,7 +35,7 @@ class Drifting(Linear):
         rounds = super().draw(start, stop)
         assert rounds.means is not None
         changes = rounds.context.round[:, None] // self.period
-        source = (changes.new_tensor(range(self.actions)) - changes) % self.actions
+        source = (torch.arange(self.actions, device=changes.device) - changes) % self.actions
         return Rounds(
             rounds.context, rounds.rewards.gather(1, source), rounds.means.gather(1, source)
         )

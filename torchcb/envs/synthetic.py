@@ -6,6 +6,7 @@ from torch.nn.functional import normalize
 
 from torchcb.core import Context, Spec, generator
 from torchcb.core.checks import check_count, check_number
+from torchcb.core.memory import check_memory
 from torchcb.envs.base import Rounds, Simulation
 
 
@@ -20,6 +21,8 @@ class GaussianContexts(Simulation):
         self.features = check_count("features", features)
         self.actions = check_count("actions", actions)
         super().__init__(Spec(features, actions, reward_range=reward_range), seed)
+        request = f"the weights of {actions:,} actions on {features:,} features"
+        check_memory("features", request, 16 * features * actions)
         directions = torch.randn(2, features, actions, generator=generator(seed, "directions"))
         self.register_buffer("directions", normalize(directions, dim=1), persistent=False)
 

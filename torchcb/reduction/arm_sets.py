@@ -102,9 +102,12 @@ class Sample(ArmSet):
         self.register_resizable("sets", torch.empty(0, 0, features))
         self.register_resizable("mask", torch.empty(0, 0, dtype=torch.bool))
         self.register_resizable("weights", torch.empty(0, dtype=torch.float64))
+        self.window = Window()
 
     def select(self, context: Context) -> Context:
         """A random order that depends on which contexts came, but not on the order they came in."""
+        if len(context) == 1:
+            return context
         parts = context.x, context.action_features, context.mask
         rows = torch.cat([p.flatten(1).double() for p in parts if p is not None], 1)
         probe = torch.rand(rows.shape[1], generator=self.stream, dtype=rows.dtype, device="cpu")
@@ -113,12 +116,12 @@ class Sample(ArmSet):
 
     def add(self, sets: Tensor, mask: Tensor, weights: Tensor | None) -> None:
         weights = self.weights.new_ones(len(sets)) if weights is None else weights
-        actions, kept = max(sets.shape[1], self.sets.shape[1]), slice(None)
+        actions, kept = max(sets.shape[1], self.sets.shape[1]), len(self.sets) + len(sets)
         if self.capacity is not None:
-            kept = slice(-max(1, min(self.capacity, MAX_STORED // (actions * self.features))), None)
-        self.sets = torch.cat([_widen(self.sets, actions), _widen(sets, actions)])[kept]
-        self.mask = torch.cat([_widen(self.mask, actions), _widen(mask, actions)])[kept]
-        self.weights = torch.cat([self.weights, weights])[kept]
+            kept = max(1, min(kept, self.capacity, MAX_STORED // (actions * self.features)))
+        self.sets = self.window.slide(_widen(self.sets, actions), _widen(sets, actions), kept)
+        self.mask = torch.cat([_widen(self.mask, actions), _widen(mask, actions)])[-kept:]
+        self.weights = torch.cat([self.weights, weights])[-kept:]
 
     def arms(self) -> Arms:
         return Arms(self._best)
@@ -129,6 +132,26 @@ class Sample(ArmSet):
         mask = None if self.mask.all() else self.mask
         weights = None if (self.weights == 1).all() else self.weights
         return expected_best_action(directions, self.sets, mask, weights).double()
+
+
+class Window:
+    """Appends rows to a tensor without copying it each time, by leaving room after its end."""
+
+    def __init__(self) -> None:
+        self.view: Tensor | None = None
+
+    def slide(self, old: Tensor, new: Tensor, kept: int) -> Tensor:
+        """`torch.cat([old, new])[-kept:]`. No tensor that it has returned ever changes."""
+        new = new[-kept:]
+        if old is self.view and new.dtype == old.dtype and self.end + len(new) <= len(self.room):
+            self.room[self.end : self.end + len(new)] = new
+            self.end += len(new)
+        else:
+            spare = new.new_zeros(()).expand(kept // 8, *new.shape[1:])
+            self.room: Tensor = torch.cat([old[len(old) + len(new) - kept :], new, spare])
+            self.end: int = kept
+        self.view = self.room[self.end - kept : self.end]
+        return self.view
 
 
 class Corners(ArmSet):

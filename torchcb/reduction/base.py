@@ -12,6 +12,7 @@ from torchcb.agents import Agent
 from torchcb.core import Context, Decision, Spec
 from torchcb.core.checks import check_choice
 from torchcb.core.inputs import check_spec
+from torchcb.core.memory import check_memory
 from torchcb.core.randomness import derive_seed
 from torchcb.reduction.arm_sets import ArmSet
 from torchcb.reduction.cobe import COBE
@@ -22,7 +23,8 @@ from torchcb.reduction.posterior import ArmThompson, ArmUCB
 
 LearnerName = Literal["thompson", "ucb", "elimination", "cobe"]
 LearnerOptions = dict[str, Any]
-EXTRAS = ("theta", "row", "slot", "tag", "plan", "epoch")
+PLANNED = ("theta", "row", "tag")
+EXTRAS = (*PLANNED, "slot", "plan", "epoch")
 
 
 def build_learner(
@@ -46,6 +48,13 @@ def build_learner(
     for option in options or ():
         check_choice("learner_options", option, list(signature(builders[name]).parameters))
     return builders[name](**options or {})
+
+
+def distinct(keys: Tensor) -> tuple[Tensor, Tensor]:
+    """One place of each distinct key, and for every key, which of those places has it."""
+    values, inverse = keys.unique(return_inverse=True)
+    places = torch.arange(len(keys), device=keys.device)
+    return torch.empty_like(values).scatter_(0, inverse, places), inverse
 
 
 class BaseReduction(Agent):
@@ -113,16 +122,20 @@ class BaseReduction(Agent):
             raise ValueError(f"decision: expected one that a reduction made, got no {missing[0]}")
         if not frozen:
             self.arm_set.refresh()
-        usable = decision.extras["epoch"] == self.epoch
-        theta, row, slot, tag, plan, _ = (decision.extras[name][usable] for name in EXTRAS)
-        if len(theta):
-            # Many rounds share a theta, and g is the costly step.
-            distinct, inverse = (plan * 2**24 + slot).unique(return_inverse=True)
-            first = torch.empty_like(distinct)
-            first[inverse] = torch.arange(len(inverse), device=self.device)
-            pulled = self.arm_set.g(theta[first], row[first])[inverse]
-            self.unused += self.learner.observe(pulled, reward[usable], tag) or 0
-        self.unused += len(reward) - len(theta)
+        extras, given = decision.extras, len(reward)
+        if not (usable := extras["epoch"] == self.epoch).all():
+            extras, reward = {name: extras[name][usable] for name in EXTRAS}, reward[usable]
+        if len(reward):
+            self.unused += self.learner.observe(self._pulled(extras), reward, extras["tag"]) or 0
+        self.unused += given - len(reward)
+
+    def _pulled(self, extras: dict[str, Tensor]) -> Tensor:
+        """Each round's arm. Many rounds share a theta, and g is the costly step."""
+        theta, row = extras["theta"], extras["row"]
+        if len(row) == 1:
+            return self.arm_set.g(theta, row)
+        first, inverse = distinct(extras["plan"] * 2**24 + extras["slot"])
+        return self.arm_set.g(theta[first], row[first])[inverse]
 
     def arms(self) -> Arms:
         """The linear bandit that the learner plays, with g as it is now estimated."""
@@ -136,9 +149,15 @@ class BaseReduction(Agent):
         counts = {"switches": self.updates, "unused_rewards": self.unused}
         return listed | self.learner.diagnostics() | counts
 
+    def check_batch(self, context: Context) -> None:
+        """Refuse a batch too large to hold each planned theta's choice in each round."""
+        rounds, thetas = len(context), len(self.mixture.theta)
+        request = f"{rounds:,} rounds under a plan of {thetas:,} thetas"
+        check_memory("context", request, 16 * rounds * thetas, "act on fewer rounds at a time")
+
     def draw_slots(self, context: Context) -> dict[str, Tensor]:
         """Each round's entry of the plan, as a decision's extras."""
         slot, mixture = self.mixture.draw(len(context), self.stream), self.mixture
-        extras = {"theta": mixture.theta[slot], "row": mixture.row[slot], "tag": mixture.tag[slot]}
+        extras = {name: getattr(mixture, name).index_select(0, slot) for name in PLANNED}
         numbers = {"plan": self.plans, "epoch": self.epoch}
         return extras | {"slot": slot} | {k: torch.full_like(slot, v) for k, v in numbers.items()}

@@ -2,6 +2,7 @@
 
 import math
 from typing import Literal
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
@@ -10,7 +11,7 @@ from torch.nn.functional import pad
 from torchcb.core.checks import check_choice, check_number
 from torchcb.oracles import LeastSquares
 from torchcb.oracles.scales import RewardScale
-from torchcb.reduction.design import g_optimal_design
+from torchcb.reduction.design import Design, g_optimal_design
 from torchcb.reduction.learner import VACUOUS, Arms, Learner, Plan
 from torchcb.reduction.schedules import count_doublings, first_phase
 
@@ -29,6 +30,16 @@ def confidence_width(
     and the largest of those weights, if no pulled arm's leverage is above `largest`.
     """
     return error + leverage.sqrt() * (noise + error * pulls**0.5 + corruption * largest.sqrt())
+
+
+_last_design: WeakKeyDictionary[Arms, tuple[Tensor, Design]] = WeakKeyDictionary()
+
+
+def _design(points: Tensor, arms: Arms) -> Design:
+    """COBE's many learners all start on the same points of one `arms`, and share one search."""
+    if arms not in _last_design or not torch.equal(_last_design[arms][0], points):
+        _last_design[arms] = points, g_optimal_design(points)
+    return _last_design[arms][1]
 
 
 class PhasedElimination(Learner):
@@ -104,7 +115,7 @@ class PhasedElimination(Learner):
         self._forget_rewards()
         # The last column lets "pairwise" fit a constant.
         self.points = pad(arms.vectors[self.active], (0, 1), value=float(self.widths == "pairwise"))
-        design = g_optimal_design(self.points.float())
+        design = _design(self.points.float(), arms)
         self.max_leverage = design.max_leverage
         support = design.weights.nonzero()[:, 0]
         tags = self.phase * self.listed + support

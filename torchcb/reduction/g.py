@@ -20,6 +20,7 @@ from torch.nn.functional import embedding_bag
 
 from torchcb.core import Float64
 from torchcb.core.checks import as_tensor, check_finite, check_rows, check_shape
+from torchcb.core.memory import check_memory
 from torchcb.reduction import ties
 from torchcb.reduction.ties import NotFiniteError, tile_size, tiles
 
@@ -46,7 +47,9 @@ def best_action(thetas: Array, action_sets: Array, mask: Array | None = None) ->
 def best_actions(thetas: Array, action_sets: Array, mask: Array | None = None) -> Tensor:
     """argmax_k <action_sets[t, k], thetas[i]>: (N, d), (n, K, d), (n, K) bool -> (n, N)."""
     thetas, sets, mask = _checked(thetas, action_sets, mask)
-    index = sets.new_empty(len(sets), len(thetas), dtype=torch.long)
+    size, count = sets.shape[0], thetas.shape[0]
+    check_memory("thetas", f"the best of {size:,} sets under {count:,} thetas", 8 * size * count)
+    index = sets.new_empty(size, count, dtype=torch.long)
     for rows, columns, _, block in _searched_blocks(thetas, sets, mask):
         index[rows, columns] = block
     return index

@@ -38,18 +38,17 @@ class Mixture(Float64):
             check_shape("Plan.choice", choice, (size,))
             check_rows("Plan.choice", choice, valid, f"rows from 0 to {len(vectors) - 1}")
         theta, row = arm_set.resolve(choice)
-        weights = (
-            theta.new_ones(size)
-            if plan.weights is None
-            else self._own("Plan.weights", plan.weights)
-        )
         tag = torch.zeros_like(row) if plan.tags is None else self._own("Plan.tags", plan.tags)
-        check_shape("Plan.weights", weights, (size,))
         check_shape("Plan.tags", tag, (size,))
-        shares = weights.double() / weights.abs().sum()
-        check_rows("Plan.weights", weights, shares >= 0, "probabilities")
-        self.theta, self.row, self.tag = theta, row, tag
-        self.mass = (shares * self.TOTAL).long()
+        if plan.weights is None:
+            mass = torch.full_like(row, self.TOTAL // size)
+        else:
+            weights = self._own("Plan.weights", plan.weights)
+            check_shape("Plan.weights", weights, (size,))
+            shares = weights.double() / weights.abs().sum()
+            check_rows("Plan.weights", weights, shares >= 0, "probabilities")
+            mass = (shares * self.TOTAL).long()
+        self.theta, self.row, self.tag, self.mass = theta, row, tag, mass
 
     def draw(self, rounds: int, stream: torch.Generator) -> Tensor:
         """(B,) slots, which depend on no context."""

@@ -6,6 +6,7 @@ from torch.nn.functional import pad
 
 from torchcb.core import generator
 from torchcb.core.checks import check_count, check_number
+from torchcb.core.memory import check_memory
 from torchcb.oracles import LeastSquares
 from torchcb.oracles.scales import RewardScale
 from torchcb.reduction.learner import Arms, Learner, Plan
@@ -69,6 +70,7 @@ class Posterior(Learner):
         even out its own, so it gets the 2 (d + 1) ends of random orthogonal axes.
         """
         size = self.features + 1
+        check_memory("draws", f"{draws:,} draws of {size:,} weights", 32 * draws * size)
         shape = size, (draws + 1) // 2 if batch is None else size
         normal = torch.randn(shape, generator=self.stream, dtype=torch.float64, device="cpu")
         if batch is not None:

@@ -52,29 +52,33 @@ class ProductReduction(BaseReduction):
         self.begin(Corners(spec.coordinates, listed))
 
     def policy(self, context: Context) -> Tensor:
-        high, low, choices = _extremes(context)
-        upward = ((self.mixture.theta >= 0) * self.mixture.mass[:, None]).sum(0)
-        options = torch.arange(choices, device=context.device)
-        mass = (high[..., None] == options) * upward[:, None]
-        mass += (low[..., None] == options) * (self.mixture.mass.sum() - upward)[:, None]
-        return self.mixture.probability(mass)
+        return self._probs(context, *_extremes(context))
 
     def decide(self, context: Context) -> Decision:
         self.check_horizon(context)
-        high, low, _ = _extremes(context)
+        self.check_batch(context)
+        high, low = _extremes(context)
         extras, planned = self.draw_slots(context), self.mixture.theta
         # Another theta plays the same action if it agrees wherever the two ends differ.
         signs = extras["theta"] * (high != low)
         agrees = signs @ planned.T == signs.abs().sum(1, keepdim=True)
         propensity = self.mixture.probability((agrees * self.mixture.mass).sum(1))
         action = high.where(extras["theta"] >= 0, low)
-        return Decision(context, action, propensity, self.policy(context), extras)
+        return Decision(context, action, propensity, self._probs(context, high, low), extras)
+
+    def _probs(self, context: Context, high: Tensor, low: Tensor) -> Tensor:
+        assert context.choices is not None
+        upward = ((self.mixture.theta >= 0) * self.mixture.mass[:, None]).sum(0)
+        shares = torch.stack([upward, self.mixture.mass.sum() - upward], 1)
+        mass = high.new_zeros(context.choices.shape)
+        mass.scatter_add_(2, torch.stack([high, low], 2), shares.expand(len(high), -1, -1))
+        return self.mixture.probability(mass)
 
 
-def _extremes(context: Context) -> tuple[Tensor, Tensor, int]:
-    """(B, d) the first largest and first smallest choice of each coordinate, and m."""
+def _extremes(context: Context) -> tuple[Tensor, Tensor]:
+    """(B, d) the first largest and first smallest choice of each coordinate."""
     assert context.choices is not None
     if context.mask is not None:
         raise ValueError("mask: ProductReduction expected none, got one")
-    choices = context.choices.double()
-    return choices.argmax(2), choices.argmin(2), choices.shape[2]
+    choices = context.choices if context.choices.is_floating_point() else context.choices.double()
+    return choices.argmax(2), choices.argmin(2)

@@ -16,9 +16,10 @@ from torchcb.core.checks import (
     check_rows,
     check_shape,
 )
+from torchcb.core.memory import check_memory
 from torchcb.reduction import nets
 from torchcb.reduction.arm_sets import ArmSet, Net, Sample
-from torchcb.reduction.base import BaseReduction
+from torchcb.reduction.base import BaseReduction, distinct
 from torchcb.reduction.features import action_vectors, count_features
 from torchcb.reduction.g import best_actions
 from torchcb.reduction.learner import Learner
@@ -26,6 +27,8 @@ from torchcb.reduction.learner import Learner
 Thetas = Literal["sphere", "directions", "sparse"] | list[list[float]] | Tensor
 #: Numbers in memory at once, when a large batch is turned into action vectors.
 TILE = 2**23
+#: A plan of more thetas is searched for repeats before it is played.
+FEW_THETAS = 256
 #: Larger features could overflow a sum of squares.
 LARGEST = 1e100
 
@@ -122,14 +125,19 @@ class SetReduction(BaseReduction):
 
     def _best_actions(self, context: Context) -> tuple[Tensor, Tensor]:
         """(B, M) each planned theta's action, and (B, K) the probabilities that they add up to."""
-        pieces = []
+        self.check_batch(context)
+        repeats: slice | Tensor = slice(None)
+        thetas, pieces = self.mixture.theta, []
+        if self.net is not None and len(thetas) > FEW_THETAS:  # COBE's learners share most arms
+            first, repeats = distinct(self.mixture.row)
+            thetas = thetas[first]
         for part in self._tiles(context):
             sets = action_vectors(part, self.spec)
             if self.theory or sets.dtype == torch.float64:
                 limit, norms = 1 if self.theory else LARGEST, sets.norm(dim=2) * self.allowed(part)
                 check_rows("context", norms, norms <= 1.001 * limit, f"norms of at most {limit:g}")
-            pieces.append(best_actions(self.mixture.theta, sets, part.mask))
-        actions = torch.cat(pieces)
+            pieces.append(best_actions(thetas, sets, part.mask))
+        actions = torch.cat(pieces)[:, repeats]
         mass = actions.new_zeros(len(context), int(self.count_actions(context)))
         mass.scatter_add_(1, actions, self.mixture.mass.expand_as(actions))
         return actions, self.mixture.probability(mass)
@@ -141,4 +149,7 @@ class SetReduction(BaseReduction):
             self.arm_set.add(action_vectors(part, self.spec), mask, weights)
 
     def _tiles(self, context: Context) -> list[Context]:
-        return context.split(TILE // (int(self.count_actions(context)) * self.features))
+        actions = int(self.count_actions(context))
+        request = f"{actions:,} actions of {self.features:,} features each"
+        check_memory("context", request, 16 * actions * self.features)
+        return context.split(TILE // (actions * self.features))
