@@ -73,7 +73,10 @@ class LeastSquares(Float64):
             jitter: V's diagonal grows by this fraction, a penalty that no column's unit affects.
             rounds: (B,) when each row was decided, which a half-life needs.
         """
-        rows = torch.cat([block.double() for block in columns], 1)
+        blocks = [block.double() for block in columns]
+        if (size := blocks[0].shape[0]) > 1:  # products run far faster on a multiple of 4 columns
+            blocks.append(blocks[0].new_zeros(size, -(self.features + self.targets) % 4))
+        rows = torch.cat(blocks, 1)
         if self.half_life:
             self._add_and_forget(rows, model, jitter, rounds, self.half_life)
             return
@@ -163,6 +166,8 @@ class LeastSquares(Float64):
     def _absorb(self, index: int, rows: Tensor) -> bool:
         """Learn a model's few rows by Potter's square-root update, unless they need a refit."""
         root, solution = self.root[index], self.solution[index]
+        if rows.shape[1] > (width := self.features + self.targets):
+            rows = rows[:, :width]
         x, y = rows.split_with_sizes([self.features, self.targets], 1)
         whitened, error = torch.mm(x, root), torch.addmm(y, x, solution, alpha=-1)
         across = whitened.t()
