@@ -172,20 +172,17 @@ class LeastSquares(Float64):
         whitened, error = torch.mm(x, root), torch.addmm(y, x, solution, alpha=-1)
         across = whitened.t()
         overlap = torch.mm(whitened, across)  # x V^-1 x'
-        if rows.shape[0] == 1:
-            leverage: Any = overlap.item()
-            if not leverage < MAX_LEVERAGE:
-                return False
-            information = math.log1p(leverage)
-        else:  # some rotation of the rows has no overlap, so each can be learned alone
-            if not overlap.trace() < MAX_LEVERAGE:
-                return False
+        leverage: Any = (overlap if rows.shape[0] == 1 else overlap.trace()).item()
+        if not leverage < MAX_LEVERAGE:
+            return False
+        information = math.log1p(leverage)
+        if rows.shape[0] > 1:  # some rotation of the rows has no overlap, so each stands alone
             leverage, rotation = torch.linalg.eigh(overlap)
             whitened, error = rotation.T @ whitened, rotation.T @ error
             across, information = whitened.t(), leverage.log1p().sum().item()
-        gain = torch.mm(root, across).div_(1.0 + leverage)
-        solution.addmm_(gain, error)
-        root.addmm_(gain.div_(-1.0 - (1.0 + leverage) ** -0.5), whitened)
+        gain, variance = torch.mm(root, across), 1 + leverage
+        _add_products(solution, gain, 1 / variance, error)
+        _add_products(root, gain, -1 / (variance + variance**0.5), whitened)
         self.sums[index].addmm_(x.t(), rows)
         self.information[index] += information
         self.absorbed += 1
@@ -202,6 +199,13 @@ class LeastSquares(Float64):
             state[prefix + "sums"] = torch.cat([gram, moment], 2)
             state[prefix + "absorbed"] = torch.tensor(0)
         super()._load_from_state_dict(state, prefix, *rest)
+
+
+def _add_products(total: Tensor, columns: Tensor, weights: float | Tensor, rows: Tensor) -> None:
+    """total += columns diag(weights) rows."""
+    if isinstance(weights, Tensor):
+        columns, weights = columns * weights, 1.0
+    total.addmm_(columns, rows, alpha=weights)
 
 
 def _overflow(rows: Tensor) -> ValueError:
