@@ -99,8 +99,9 @@ def test_failed_runs_are_listed_with_a_status_that_is_not_zero(capsys):
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        (["--oracle", "Ridge", "--oracle.penalti", "1"], "--oracle.penalti: expected one of"),
-        (["--agents", "LinUCB", "--oracle", "Ridge"], "--oracle: expected one of LinUCB"),
+        (["--oracle", "Ridge", "--oracle.penalti", "1"], "--oracle.penalti: not an option of Sq"),
+        (["--agents", "LinUCB", "--oracle", "Ridge"], "--oracle: not an option of LinUCB"),
+        (["--settings", '{"a": {"agent.floor": 0}}', "--agent.floor", "0.1"], "its own value"),
         (["--agents", "LinUCB", "LinUCB"], "twice"),
         (["--agents", "Nope", "--oracle", "Ridge"], "Nope"),
         (["--agent.floor"], "one or more values"),

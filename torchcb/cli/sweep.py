@@ -154,7 +154,7 @@ def labelled(
 def distinct(entries: list[tuple[str, Options]]) -> dict[str, Options]:
     for label, count in Counter(label for label, _ in entries).items():
         if count > 1:
-            raise ValueError(f"{label}: expected each agent and problem once, got this one twice")
+            raise ValueError(f"{label}: given twice; each agent and problem needs its own label")
     return dict(entries)
 
 
@@ -164,10 +164,11 @@ def crossed(entries: dict[str, Options], name: str, values: Any) -> dict[str, Op
     texts = [as_text(value) for value in values]
     if not texts:
         raise ValueError(f"--{name}: expected one or more values, got none")
-    takers = [label for label, entry in entries.items() if is_open(entry, name)]
+    takers = [label for label, entry in entries.items() if takes_option(entry, name)]
     if not takers:
-        labels = ", ".join(entries)
-        raise ValueError(f"--{name}: expected one of {labels} to take it and leave it open")
+        raise ValueError(f"--{name}: not an option of {' or '.join(entries)}")
+    if not (takers := [label for label in takers if not sets_option(entries[label], name)]):
+        raise ValueError(f"--{name}: would change nothing, since each entry has its own value")
     grown = []
     for label, entry in entries.items():
         if label not in takers:
@@ -179,14 +180,22 @@ def crossed(entries: dict[str, Options], name: str, values: Any) -> dict[str, Op
     return distinct(grown)
 
 
-def is_open(entry: Options, name: str) -> bool:
-    role, option, *_ = ("agent.oracle" if name == "oracle" else f"{name}.").split(".")
+def role_and_option(name: str) -> list[str]:
+    return ("agent.oracle" if name == "oracle" else f"{name}.").split(".")[:2]
+
+
+def takes_option(entry: Options, name: str) -> bool:
+    role, option = role_and_option(name)
     if role == "oracle" and not takes(chosen(entry, "agent"), "oracle"):
         return False
-    cls = chosen(entry, role)
+    return (cls := chosen(entry, role)) is not None and takes(cls, option)
+
+
+def sets_option(entry: Options, name: str) -> bool:
+    role, option = role_and_option(name)
     written = entry.get(role)
     nested = written.get("init_args", {}) if isinstance(written, dict) else {}
-    return name not in entry and option not in nested and cls is not None and takes(cls, option)
+    return name in entry or option in nested
 
 
 def chosen(entry: Options, role: str) -> Any:

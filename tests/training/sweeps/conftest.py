@@ -24,6 +24,18 @@ class Gated(torchcb.SquareCB):
 
 
 @pytest.fixture
+def sweep(tmp_path):
+    """A short sweep into the folder out, by default on a small linear problem."""
+
+    def sweep(agents, problems=None, seeds=2, **options):
+        problems = problems or {"linear": partial(torchcb.envs.Linear, features=3, actions=3)}
+        options = {"out": tmp_path / "out", "rounds": 30, "device": "cpu"} | options
+        return torchcb.sweep(agents, problems, seeds, progress=False, **options)
+
+    return sweep
+
+
+@pytest.fixture
 def load(tmp_path, monkeypatch):
     """Write a user's module and import it, from a folder that no other process searches."""
 

@@ -1,7 +1,9 @@
 import sys
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 from functools import partial
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -105,6 +107,59 @@ def test_a_cluster_gives_the_local_results_though_its_driver_and_a_node_are_kill
     monkeypatch.setattr("torchcb.__version__", "99")
     with pytest.raises(SweepError, match=r"good on digits: its node has torchcb .* has 99"):
         play({"good": torchcb.LinUCB}, out=gate.out, rounds=60, ray=cluster.address)
+
+
+class StandIn:
+    """Stands in for the module ray. Every other wait times out, as Ray's does in the end."""
+
+    exceptions = SimpleNamespace(RayError=ArithmeticError)
+
+    def __init__(self):
+        self.waits = []
+
+    def is_initialized(self):
+        return False
+
+    def init(self, address, **_):
+        if address != "running":
+            raise ConnectionError("no answer")
+        return nullcontext()
+
+    def cluster_resources(self):
+        return {"CPU": 1.0}
+
+    def put(self, value):
+        return value
+
+    def remote(self, **_):
+        return lambda function: SimpleNamespace(remote=partial(partial, function))
+
+    def wait(self, tasks):
+        self.waits.append(len(tasks))
+        return tasks[: len(self.waits) % 2], None
+
+    def get(self, task):
+        return task()
+
+
+def test_few_runs_are_queued_and_a_wait_may_time_out(sweep, monkeypatch):
+    monkeypatch.setitem(sys.modules, "ray", ray := StandIn())
+    monkeypatch.setattr("torchcb.training.sweeps.cluster.QUEUED", 2)
+    assert not sweep({"a": torchcb.Uniform}, seeds=6, ray="running", batch_size=30).unfinished
+    assert max(ray.waits) == 3
+
+
+def test_a_cluster_that_cannot_be_joined_is_named(sweep, monkeypatch):
+    monkeypatch.setitem(sys.modules, "ray", StandIn())
+    with pytest.raises(ValueError, match=r"could not join a cluster at absent.*no answer"):
+        sweep({"a": torchcb.Uniform}, ray="absent")
+
+
+def test_the_environment_cannot_have_ray_start_a_cluster(sweep, monkeypatch):
+    monkeypatch.setitem(sys.modules, "ray", None)
+    monkeypatch.setenv("RAY_ADDRESS", "local")
+    with pytest.raises(ValueError, match="a running cluster's address, or auto, got 'local'"):
+        sweep({"a": torchcb.Uniform}, ray="auto")
 
 
 def test_a_cluster_refuses_cuda(monkeypatch):

@@ -34,15 +34,6 @@ class Fixed(torchcb.Oracle):
 """
 
 
-@pytest.fixture
-def sweep(tmp_path):
-    def sweep(agents, problems=LINEAR, seeds=2, **options):
-        options = {"out": tmp_path / "out", "rounds": 30, "device": "cpu"} | options
-        return torchcb.sweep(agents, problems, seeds, progress=False, **options)
-
-    return sweep
-
-
 def stored(results):
     return {path.name: path.stat().st_mtime_ns for path in results.out.glob("runs/*")}
 
@@ -183,7 +174,7 @@ def test_failures_are_listed_stop_nothing_and_are_tried_again(sweep, tmp_path):
         return LinUCB(spec)
 
     agents = {"fragile": fragile, "sound": RIDGE}
-    with pytest.raises(SweepError, match=r"(?s)2 failed.*status -9 \(seeds 0\).*ZeroDiv") as caught:
+    with pytest.raises(SweepError, match=r"(?s)2 of 6 .*signal 9 .*seeds 0.*ZeroDiv") as caught:
         sweep(agents, seeds=3, workers=1)
     results = caught.value.results
     assert np.isnan(results.final()[0]).tolist() == [[True, True, False], [False] * 3]
@@ -238,7 +229,7 @@ def test_runs_go_to_the_gpu_and_are_kept_apart_from_the_cpus(sweep):
         ({"seeds": 0}, "seeds"),
         ({"seeds": [1, 1]}, "none twice"),
         ({"seeds": 10**12}, "at most 1,000,000 runs"),
-        ({"rounds": {"typo": 5}}, "rounds: expected one of linear"),
+        ({"rounds": {"typo": 5}}, r"rounds: expected keys among \['linear'\]"),
         ({"batch_size": 0}, "batch_size"),
         ({"workers": 0}, "workers"),
         ({"device": "cuda:1"}, "device"),

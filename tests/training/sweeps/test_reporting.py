@@ -1,4 +1,6 @@
 import csv
+import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -53,7 +55,7 @@ def test_differences_are_paired_by_seed_and_unfinished_runs_are_stated(tmp_path)
         ["p", "c", "100", "0", "none", "none"],
     ]
     assert "95% Student's t" in caption
-    assert "5 of 12 runs are unfinished" in caption
+    assert "5 of 12 runs are left out: 5 not played." in caption
     assert summarise(SweepResults(tmp_path), baseline="b")[0][1][-1] == "+2.0 ± 2.5"
 
 
@@ -86,10 +88,27 @@ def test_a_report_refuses_what_it_cannot_describe(tmp_path):
             torchcb.report(tmp_path, **options)
 
 
+def test_a_sweep_of_format_1_opens_whole(tmp_path):
+    out = shutil.copytree(Path(__file__).parents[2] / "format_1" / "sweep", tmp_path / "sweep")
+    results = SweepResults(out)
+    assert (results.problems, results.agents) == (["linear"], ["ridge", "uniform"])
+    assert (results.seeds, results.unfinished) == ([0, 1], {})
+    assert results.settings["linear", "ridge"]["oracle.penalty"] == 1
+    ridge = results["linear", "ridge"]
+    assert ridge.rounds.tolist() == [10, 20, 30]
+    assert ridge.updates.tolist() == [[1, 2, 3]] * 2
+    assert ridge.reward[:, -1] == pytest.approx([6.8866421, 1.8304946])
+    assert ridge.oracle_loss[0] == pytest.approx([0.24018429, 0.39746219, 0.34842])
+    assert (ridge.seconds > 0).all()
+    assert results.final().ravel() == pytest.approx([11.80331, 7.648105, 22.87369, 8.585172])
+    assert "linear uniform 30 2 16 ± 91 +6 ± 64" in " ".join(torchcb.report(out).split())
+    assert len((out / "curves.csv").read_text().splitlines()) == 1 + 4 * 3
+
+
 def test_a_run_that_holds_a_pickle_is_not_loaded(tmp_path):
     store(tmp_path, {"a": [1]})
     np.savez(tmp_path / "runs" / "0-0.npz", format=1, points=np.ones((2, 6), dtype=object))
-    assert list(SweepResults(tmp_path).unfinished) == [("p", "a", 0)]
+    assert SweepResults(tmp_path).unfinished == {("p", "a", 0): "damaged"}
 
 
 def test_tensorboard_gets_a_band_and_a_row_of_settings_for_each_agent(tmp_path):

@@ -1,5 +1,6 @@
 """A sweep: plan its runs, have workers play the missing ones, and keep each result as it comes."""
 
+import re
 from collections.abc import Iterable, Mapping
 from contextlib import closing, nullcontext
 from dataclasses import astuple
@@ -41,12 +42,20 @@ class SweepError(RuntimeError):
     def __init__(self, results: SweepResults) -> None:
         seeds: dict[str, list[int]] = {}
         for (problem, agent, seed), why in results.unfinished.items():
-            cause = why.strip().splitlines()[-1]
-            seeds.setdefault(f"{agent} on {problem}: {cause}", []).append(seed)
-        lines = [f"{len(results.unfinished)} failed; tracebacks are in {results.out / INDEX}"]
+            seeds.setdefault(f"{agent} on {problem}: {_cause(why)}", []).append(seed)
+        failed, total = len(results.unfinished), len(results.settings) * len(results.seeds)
+        lines = [
+            f"{failed} of {total} runs failed, and the next sweep in {results.out} plays only "
+            f"those. Their tracebacks are in {INDEX}"
+        ]
         lines += [f"{what} (seeds {', '.join(map(str, some))})" for what, some in seeds.items()]
         super().__init__("\n".join(lines))
         self.results = results
+
+
+def _cause(traceback: str) -> str:
+    """Its last error, in one line. That follows the last frame, and may have had several."""
+    return " ".join(re.split(r'(?m)^  File ".*\n(?:    .*\n)*', traceback)[-1].split())
 
 
 def sweep(
@@ -114,7 +123,11 @@ def sweep(
         with locked(folder):
             if (folder / CHECKPOINT).exists():
                 raise ValueError(f"out: {folder} holds a single run; name another folder")
-            _complete(folder, index, keys, parts, pool, progress)
+            try:
+                _complete(folder, index, keys, parts, pool, progress)
+            except OSError as error:
+                error.add_note(f"the runs written to {folder} are kept; run it again for the rest")
+                raise
             write_board(results := SweepResults(folder))
     if results.unfinished:
         raise SweepError(results)
@@ -133,7 +146,7 @@ def _complete(
     if (folder / INDEX).exists():
         read_index(folder)  # refuses to write over what this version cannot read
     (folder / RUNS).mkdir(exist_ok=True)
-    for torn in (folder / RUNS).glob(".*.partial"):
+    for torn in (*folder.glob(f".{INDEX}.*.partial"), *folder.glob(f"{RUNS}/.*.partial")):
         torn.unlink()
     write_index(folder, index)
     missing = [run for run, key in keys.items() if read_run(folder, key) is None]
@@ -164,9 +177,11 @@ def _check_labels(name: str, labelled: Any) -> None:
 
 def _check_seeds(seeds: Any, most: int) -> list[int]:
     given = seeds if isinstance(seeds, Iterable) else range(check_count("seeds", seeds))
-    chosen = [check_seed(seed) for seed in islice(given, most + 1)]
-    if len(chosen) > most:
-        raise ValueError(f"seeds: expected at most {MAX_RUNS:,} runs in all, got more")
+    if len(chosen := list(islice(given, most + 1))) > most:
+        raise ValueError(
+            f"seeds: expected at most {most:,}, for at most {MAX_RUNS:,} runs in all, got more"
+        )
+    chosen = list(map(check_seed, chosen))
     if not chosen or len(set(chosen)) < len(chosen):
         raise ValueError(f"seeds: expected one or more, and none twice, got {chosen!r:.60}")
     return chosen
@@ -177,7 +192,8 @@ def _each(
 ) -> dict[str, int | None]:
     given = counts if isinstance(counts, Mapping) else dict.fromkeys(labels, counts)
     for label in given:
-        check_choice(name, label, list(labels))
+        if label not in labels:
+            raise ValueError(f"{name}: expected keys among {list(labels)}, got {label!r}")
     return {
         k: None if given.get(k) is None else check_count(name, given[k], minimum) for k in labels
     }

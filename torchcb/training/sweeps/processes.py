@@ -73,7 +73,7 @@ class Processes:
                 if (ending := _receive(pipe)) is None:
                     process, gpu = workers[pipe]
                     process.join()
-                    ending = f"its process ended with status {process.exitcode}"
+                    ending = _why_ended(process.exitcode)
                     pipe = start(gpu) if waiting else None
                 if waiting:
                     feed(pipe)
@@ -83,6 +83,15 @@ class Processes:
                 process.terminate()
                 process.join()
                 pipe.close()
+
+
+def _why_ended(status: int) -> str:
+    if status >= 0:
+        return f"its process exited with status {status}"
+    cause = signal.strsignal(-status)
+    if -status == 9:
+        cause = "as when memory runs out; fewer workers need less"
+    return f"its process was killed by signal {-status} ({cause})"
 
 
 def _receive(pipe: Connection) -> Any:

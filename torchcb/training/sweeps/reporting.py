@@ -3,6 +3,7 @@
 import csv
 import io
 import math
+from collections import Counter
 from os import PathLike
 from pathlib import Path
 
@@ -11,7 +12,7 @@ import numpy as np
 from torchcb.core.checks import check_choice
 from torchcb.core.files import replacing
 from torchcb.training.sweeps import tables
-from torchcb.training.sweeps.results import COLUMNS, MEASURES, SweepResults
+from torchcb.training.sweeps.results import COLUMNS, DAMAGED, MEASURES, UNPLAYED, SweepResults
 from torchcb.training.sweeps.statistics import Interval, mean_interval
 
 FILES = ("regret.png", "regret.pdf", "table.md", "table.tex", "curves.csv")
@@ -34,7 +35,10 @@ def report(out: str | PathLike[str], baseline: str | None = None, level: float =
     rows, caption = summarise(results, baseline, level)
     counts = sorted({len(results[labels].seeds) for labels in results.settings} - {0})
     if not counts:
-        raise ValueError(f"out: expected a sweep with a finished run, got none in {results.out}")
+        raise ValueError(
+            f"out: expected a sweep with a finished run, got none in {results.out} "
+            f"({_unfinished(results)})"
+        )
     n = counts[0] if len(counts) == 1 else f"{counts[0]} to {counts[-1]}"
     note = f"Mean of n = {n} seeds; bands are pointwise {100 * level:g}% Student's t intervals"
     save_regret(results, level, "One seed, so no band" if n == 1 else note)
@@ -72,8 +76,15 @@ def summarise(
     else:
         rows = [row[:-1] for row in rows]
     if results.unfinished:
-        caption += f" {len(results.unfinished)} of {regret.size} runs are unfinished and left out."
+        caption += f" {len(results.unfinished)} of {regret.size} runs are left out: "
+        caption += f"{_unfinished(results)}. Run the sweep again to play them."
     return rows, caption
+
+
+def _unfinished(results: SweepResults) -> str:
+    """As in "2 failed, 5 not played"."""
+    kinds = (why if why in (UNPLAYED, DAMAGED) else "failed" for why in results.unfinished.values())
+    return ", ".join(f"{count} {kind}" for kind, count in sorted(Counter(kinds).items()))
 
 
 def _shown(interval: Interval, cell: tuple[int, ...], sign: str = "") -> str:

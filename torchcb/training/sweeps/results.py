@@ -4,8 +4,8 @@ The folder holds runs/KEY.npz for each finished run, and sweep.json, which says 
 to the latest sweep. Neither can hold code.
 """
 
+import io
 import json
-import zipfile
 from collections.abc import Mapping
 from dataclasses import dataclass
 from os import PathLike
@@ -21,6 +21,8 @@ FORMAT = 1
 INDEX, RUNS = "sweep.json", "runs"
 COLUMNS = ("rounds", "regret", "reward", "oracle_loss", "updates", "seconds")
 MEASURES = COLUMNS[1:]
+#: Why a run has no result, unless it failed.
+UNPLAYED, DAMAGED = "not played", "damaged"
 
 
 @dataclass(frozen=True, eq=False)
@@ -54,7 +56,8 @@ class SweepResults:
         agents: The agents' labels, in the order given.
         seeds: The seeds.
         settings: The resolved settings, by (problem, agent).
-        unfinished: Why a run has no result, by (problem, agent, seed).
+        unfinished: Why a run has no result, by (problem, agent, seed): its traceback,
+            "not played" or "damaged".
     """
 
     def __init__(self, out: str | PathLike[str]) -> None:
@@ -71,7 +74,8 @@ class SweepResults:
             runs = {}
             for seed, key in zip(self.seeds, cell["runs"], strict=True):
                 if (points := read_run(self.out, key)) is None:
-                    self.unfinished[*labels, seed] = index["failures"].get(key, "not played")
+                    why = DAMAGED if _path(self.out, key).exists() else UNPLAYED
+                    self.unfinished[*labels, seed] = index["failures"].get(key, why)
                 else:
                     runs[seed] = points
             self._curves[labels] = _stack(runs, cell["settings"]["rounds"])
@@ -102,25 +106,35 @@ def read_index(out: Path) -> dict[str, Any]:
     try:
         version = (index := json.loads(path.read_bytes()))["format"]
     except (ValueError, KeyError, TypeError) as error:
-        raise ValueError(f"out: {path} is damaged, or torchcb did not write it") from error
+        raise ValueError(
+            f"out: {path} is damaged, or torchcb did not write it. Delete it and run the sweep "
+            "again, which keeps its finished runs"
+        ) from error
     if version != FORMAT:
         raise ValueError(f"out: {path} has format {version}; it needs a newer torchcb")
     return index
 
 
 def write_run(out: Path, key: str, points: np.ndarray) -> None:
-    with replacing(out / RUNS / f"{key}.npz") as file:
+    with replacing(_path(out, key)) as file:
         np.savez(file, format=FORMAT, points=points)
 
 
 def read_run(out: Path, key: str) -> np.ndarray | None:
     """A run's (P, 6) `COLUMNS`; None if it is missing or damaged, and so is still to play."""
     try:
-        with (out / RUNS / f"{key}.npz").open("rb") as file:
-            saved = np.load(file, allow_pickle=False)
-            return saved["points"] if saved["format"] == FORMAT else None
-    except (FileNotFoundError, EOFError, KeyError, ValueError, zipfile.BadZipFile):
+        contents = _path(out, key).read_bytes()
+    except FileNotFoundError:
         return None
+    try:
+        saved = np.load(io.BytesIO(contents), allow_pickle=False)
+        return saved["points"] if saved["format"] == FORMAT else None
+    except Exception:  # zipfile and NumPy raise many kinds, by where the damage lies
+        return None
+
+
+def _path(out: Path, key: str) -> Path:
+    return out / RUNS / f"{key}.npz"
 
 
 def _stack(runs: Mapping[int, np.ndarray], total: int) -> Curves:
