@@ -140,6 +140,7 @@ def test_the_example_oracle(monkeypatch, tmp_path):
         ("--rounds 5000", "more passes"),
         ("--rounds 0", "rounds: expected a whole number of at least 1"),
         ("--rounds many", "rounds: expected a whole number, in digits, got many"),
+        ("--env linear", "your own as my_module.MyClass, got linear"),
         ("--batch_size 3", "did you mean --batch-size?"),
         ("--checkpoint-every -1", "checkpoint_every: expected"),
         ("--env Linear --rounds 1000000000000 --batch-size 100000000000", "GiB, over the limit"),
@@ -220,6 +221,7 @@ def test_a_config_as_people_save_it(text):
     ("text", "message"),
     [
         (CONFIG.replace("  ", "\t"), r"c\.yaml: expected spaces .* tab .* line 4"),
+        ("", r"c\.yaml: expected lines of"),
         ("- rounds", r"c\.yaml: expected lines of"),
         ("label: no", r"^label: expected text \(in YAML, put it in quotes\)"),
         ("oracle: {class_path: MLP, lr: 1}", "oracle: expected its options under init_args"),

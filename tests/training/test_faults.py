@@ -72,16 +72,18 @@ def test_a_dashboard_that_cannot_be_written_warns_once_and_picks_up_again(tmp_pa
 
 
 @pytest.mark.parametrize("damage", ["cut", "flipped"])
-def test_a_damaged_checkpoint_is_refused_and_no_file_is_touched(damage, tmp_path):
-    run(tmp_path)
-    data = bytearray((path := tmp_path / "checkpoint.pt").read_bytes())
-    gram = torch.load(path, weights_only=True)["state"]["oracle.fit.gram"]
-    data[data.index(gram.flatten()[0].numpy().tobytes())] ^= 1
+def test_a_damaged_checkpoint_is_refused_and_the_one_before_resumes(damage, tmp_path):
+    run(out := tmp_path / "out", checkpoint_every=0)
+    data = bytearray((path := out / "checkpoint.pt").read_bytes())
+    regret = torch.load(path, weights_only=True)["run"]["totals"]["regret"]
+    data[data.index(regret.numpy().tobytes())] ^= 1
     path.write_bytes(data if damage == "flipped" else path.read_bytes()[:-30])
-    files = {path: path.read_bytes() for path in tmp_path.iterdir()}
-    with pytest.raises(ValueError, match=r"checkpoint\.pt is damaged"):
-        run(tmp_path, resume=True)
-    assert {path: path.read_bytes() for path in tmp_path.iterdir()} == files
+    files = {path: path.read_bytes() for path in out.iterdir()}
+    with pytest.raises(ValueError, match=r"checkpoint\.pt is damaged.*\n.*previous\.checkpoint"):
+        run(out, resume=True)
+    assert {path: path.read_bytes() for path in out.iterdir()} == files
+    assert torchcb.load((out / "previous.checkpoint").replace(path)).learned == 50
+    assert_resumes_to_the_unbroken_result(out)
 
 
 class Fragile(torchcb.Oracle):

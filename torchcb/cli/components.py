@@ -47,6 +47,7 @@ JARGON: dict[str, str | Callable[[re.Match[str]], str]] = {
     r"while scanning for the next token found character that cannot start any token": (
         "expected spaces to indent with, got a tab or another stray character at"
     ),
+    r"Expected type: Optional\S+ (Got value: \S+) .*?(Expected a dot .*? of [A-Z]\w+).*": r"\2. \1",
     r"Expected type: Optional\[\w+\](\. Got value: .*?)? Subtype errors: - [A-Z]\w+: ": "",
     r" Subtype errors: .*": "",
     r"Expected a dot import path or the name of a known subclass of (?P<kind>\w+)\. "

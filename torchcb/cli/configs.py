@@ -27,7 +27,7 @@ def with_configs_read(arguments: list[str]) -> list[str]:
 
 def _read(path: Path) -> Iterator[str]:
     try:
-        options = get_loader("yaml")(path.read_text("utf-8-sig")) or {}
+        options = get_loader("yaml")(path.read_text("utf-8-sig"))
     except OSError as error:
         raise ValueError(f"--config: {path}: {error.strerror}") from None
     except (yaml.YAMLError, ValueError) as error:

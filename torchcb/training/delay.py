@@ -1,6 +1,7 @@
 """Rewards that reach the agent some rounds after their decisions."""
 
 from collections import deque
+from collections.abc import Iterable, Iterator
 from itertools import groupby
 from typing import Any
 
@@ -30,16 +31,12 @@ class Delay:
             return
         self.waiting.append(to_columns(decision) | {"reward": reward})
         self.count += len(reward)
-        for _, run in groupby(self._due(), lambda part: [c.shape[1:] for c in part.values()]):
-            parts = list(run)
-            joined = {
-                name: torch.cat([p[name].to(agent.device) for p in parts]) for name in parts[0]
-            }
+        for joined in _joined(self._due(), agent.device):
             reward = joined.pop("reward")
             agent.learn(from_columns(joined), reward)
 
     def state_dict(self) -> dict[str, Any]:
-        return {"waiting": list(self.waiting)}
+        return {"waiting": list(_joined(self.waiting, "cpu"))}  # a file pays for each tensor
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.waiting = deque(state["waiting"])
@@ -54,3 +51,10 @@ class Delay:
             due.append({name: column[:excess] for name, column in oldest.items()})
             self.count -= len(due[-1]["reward"])
         return due
+
+
+def _joined(parts: Iterable[Columns], device: torch.device | str) -> Iterator[Columns]:
+    """Each run of parts with the same shapes, as one."""
+    for _, alike in groupby(parts, lambda part: {name: c.shape[1:] for name, c in part.items()}):
+        run = list(alike)
+        yield {name: torch.cat([part[name].to(device) for part in run]) for name in run[0]}

@@ -4,17 +4,19 @@ import json
 import os
 import re
 from collections.abc import Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, suppress
 from itertools import count
 from pathlib import Path
 from typing import Any
 
 import yaml
 
+from torchcb import saving
 from torchcb.core.files import locking, replacing
 from torchcb.training.events import PREFIX
 
 CHECKPOINT, CONFIG, CURVES, RESULT = "checkpoint.pt", "config.yaml", "curves.csv", "result.json"
+PREVIOUS = "previous.checkpoint"
 EVENTS = f"{PREFIX}.*"
 
 
@@ -63,6 +65,20 @@ class RunFolder:
                 for partial in self.path.glob(f".{name}.*.partial"):
                     partial.unlink()
             yield
+
+    def keep_previous(self) -> None:
+        """Give the checkpoint a second name before it is replaced, where hard links exist."""
+        with suppress(OSError):
+            (self.path / PREVIOUS).unlink(missing_ok=True)
+            (self.path / PREVIOUS).hardlink_to(self.checkpoint)
+
+    def read_checkpoint(self) -> dict[str, Any]:
+        try:
+            return saving.read(self.checkpoint)
+        except ValueError as error:
+            if (previous := self.path / PREVIOUS).exists():
+                error.add_note(f"For the one before it, rename {previous} to {CHECKPOINT}.")
+            raise
 
     def log_sizes(self) -> dict[str, int]:
         """The length of each log, once that much of it is safely on disk."""

@@ -73,7 +73,7 @@ class Recorder(Callback):
 
     def restore(self) -> None:
         """Go back to the checkpoint, if this is the run that wrote it."""
-        saved = saving.read(self.folder.checkpoint)
+        saved = self.folder.read_checkpoint()
         if "run" not in saved:
             raise ValueError(f"resume: {self.folder.checkpoint} holds an agent, but no run")
         run = saved["run"]
@@ -124,8 +124,11 @@ class Recorder(Callback):
             file.writelines(f"{row}\n" for row in rows)
 
     def _flush_and_save(self) -> None:
+        if self.module.stream.position == self.kept:
+            return
         self._flush()
         self._try_the_oracle()
+        self.folder.keep_previous()
         self.save()
 
     def _try_the_oracle(self) -> None:
