@@ -6,7 +6,7 @@ from lightning import Callback
 from torchcb import Agent, Context, Spec, SquareCB, train
 from torchcb.envs import Environment, Linear, Nonlinear, Rounds, Table
 from torchcb.oracles import MLP, Ridge
-from torchcb.training import Monitor
+from torchcb.training import ActionDistribution, Monitor, OracleLoss
 
 
 class Tape(Callback):
@@ -143,3 +143,20 @@ def test_a_monitor_starts_afresh_in_each_run_and_where_it_joins(tmp_path, events
         train(First(), env, rounds, tmp_path / out, batch_size=5, callbacks=[one], resume=True)
     assert events(tmp_path / "b")["recent"] == [(30, 1), (40, 1)]
     assert events(tmp_path / "b")["total"] == [(30, 10), (40, 20)]
+
+
+def test_rows_that_wait_to_be_measured_survive_a_checkpoint(tmp_path, events, device):
+    class Stop(Callback):
+        def on_train_batch_end(self, trainer, module, *_):
+            trainer.should_stop |= module.stream.position == 36
+
+    def run(out, *more):
+        env, slow = Catalogue(), [OracleLoss(every=30), ActionDistribution(every=30)]
+        options = {"batch_size": 4, "device": device, "resume": True, "callbacks": [*slow, *more]}
+        return train(SquareCB(Ridge(env.spec)), env, 60, tmp_path / out, **options)
+
+    assert run("stopped", Stop()).rounds == 36
+    resumed, whole = events(run("stopped").out), events(run("whole").out)
+    for tag in ("exploration/actions", "exploration/entropy", "theory/lemma_2_bound"):
+        assert resumed[tag] == whole[tag]
+        assert [round for round, _ in whole[tag]] == [32, 60]

@@ -27,12 +27,13 @@ class Monitor(Callback):
             thin out to 1/100 of the run.
     """
 
+    recent: Values
+    total: Values
+
     def __init__(self, every: int | None = None) -> None:
         self.every = None if every is None else check_count("every", every)
-        self.logged = 0
-        self.recent: Values = {}
-        self.total: Values = {}
         self._restored = False
+        self._begin_at(0)
 
     def measure(self, step: Step, module: BanditModule) -> Values:
         """Sums over the batch's rounds, each a single number or a vector."""
@@ -48,7 +49,7 @@ class Monitor(Callback):
     def on_train_start(self, trainer: Trainer, module: Any) -> None:
         # It may come from another run, or join one that is being resumed.
         if (now := module.stream.position) == 0 or not self._restored:
-            self.load_state_dict({"logged": now, "recent": {}, "total": {}})
+            self._begin_at(now)
         self._restored = False
 
     def on_train_batch_end(self, trainer: Trainer, module: Any, outputs: Any, *_: Any) -> None:
@@ -71,6 +72,10 @@ class Monitor(Callback):
         self.recent, self.total = dict(state_dict["recent"]), dict(state_dict["total"])
         self._restored = True
 
+    def _begin_at(self, round: int) -> None:
+        self.logged = round
+        self.recent, self.total = {}, {}
+
     def _take(self, step: Step, module: BanditModule, due: bool) -> None:
         _accumulate(self.recent, self.measure(step, module))
 
@@ -81,10 +86,7 @@ class RowMonitor(Monitor):
     Subclasses write `rows` and `add_up`, whose sums join those of `measure`.
     """
 
-    def __init__(self, every: int | None = None) -> None:
-        super().__init__(every)
-        self.waiting: list[Rows] = []
-        self.count = 0
+    waiting: list[Rows]
 
     def rows(self, step: Step) -> Rows:
         """The (B, ...) tensors that it needs of a batch, a (B, K) one first; or none."""
@@ -106,6 +108,10 @@ class RowMonitor(Monitor):
         super().load_state_dict(state_dict)
         self.waiting = list(state_dict.get("waiting", ()))
         self.count = sum(_shape(rows)[0] for rows in self.waiting)
+
+    def _begin_at(self, round: int) -> None:
+        super()._begin_at(round)
+        self.waiting, self.count = [], 0
 
     def _take(self, step: Step, module: BanditModule, due: bool) -> None:
         super()._take(step, module, due)
