@@ -72,6 +72,8 @@ SAVED = {
     "tabs.tsv": CLEAN.replace(",", "\t"),
     "semicolons.csv": CLEAN.replace(",", ";"),
     "bars.txt": CLEAN.replace(",", "|"),
+    "bars and decimal commas.txt": "Pets\nsize, cm|colour|action|reward|propensity\n"
+    + EUROPEAN.split("\n", 1)[1].replace(";", "|"),
     "windows.csv": "\ufeff" + CLEAN.replace("\n", "\r\n"),
     "mixed line ends.csv": CLEAN.replace("\n", "\r\n", 2).replace("5\n3", "5\r3"),
     "spaces.csv": CLEAN.replace(",", " , "),

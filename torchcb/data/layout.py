@@ -15,7 +15,7 @@ from typing import TextIO
 from torchcb.data.database import is_gzipped
 
 #: Where two fit equally well the first wins, since commas are also decimal marks.
-SEPARATORS = "\t;,|"
+SEPARATORS = "\t;|,"
 #: The layout is judged by this many lines, and about this many characters more.
 HEAD_LINES, HEAD_CHARACTERS = 50, 2**17
 
