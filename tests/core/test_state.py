@@ -3,7 +3,7 @@ import torch
 
 from torchcb import SquareCB
 from torchcb.envs import Linear
-from torchcb.oracles import MLP, Ridge
+from torchcb.oracles import MLP, Neural, Ridge
 
 ENV = Linear(4, 3)
 
@@ -49,3 +49,22 @@ def test_an_optimizer_follows_its_module(play, device):
     play(agent.to(device, torch.float64), ENV, 40, start=20)
     moment = agent.state_dict()["oracle.descent.0.exp_avg"]
     assert (moment.dtype, moment.device.type) == (torch.float64, device.type)
+
+
+class Decaying(torch.optim.SGD):
+    """Keeps its step count in its group, as schedule-free optimizers do."""
+
+    def step(self):
+        for group in self.param_groups:
+            group["steps"] = group.get("steps", 0) + 1
+            group["lr"] = 0.1 / group["steps"]
+        super().step()
+
+
+def test_an_optimizer_continues_from_the_numbers_in_its_groups(play):
+    agent, other = (SquareCB(Neural(torch.nn.Linear(4, 3), optimizer=Decaying)) for _ in range(2))
+    play(agent, ENV, 20)
+    other.load_state_dict(agent.state_dict())
+    for each in (agent, other):
+        play(each, ENV, 40, start=20)
+    torch.testing.assert_close(agent.state_dict(), other.state_dict(), rtol=0, atol=0)

@@ -132,8 +132,14 @@ def _boxed(value: Any) -> Tensor:
 
 
 def _flatten(optimizer: Optimizer) -> dict[str, Tensor]:
+    """Each group's numbers, as "name.group", and each parameter's slots, as "parameter.slot"."""
     saved = optimizer.state_dict()
-    flat = {f"lr.{index}": group["lr"] for index, group in enumerate(saved["param_groups"])}
+    flat = {
+        f"{name}.{index}": value
+        for index, group in enumerate(saved["param_groups"])
+        for name, value in group.items()
+        if type(value) in (int, float, Tensor)
+    }
     for index, slots in sorted(saved["state"].items()):
         flat |= {f"{index}.{slot}": value for slot, value in slots.items() if value is not None}
     return {key: _boxed(value) for key, value in flat.items()}
@@ -141,10 +147,13 @@ def _flatten(optimizer: Optimizer) -> dict[str, Tensor]:
 
 def _restore(optimizer: Optimizer, flat: dict[str, Tensor]) -> None:
     groups = optimizer.state_dict()["param_groups"]
-    for index, group in enumerate(groups):
-        group["lr"] = flat.pop(f"lr.{index}").item()
     state: dict[int, dict[str, Tensor]] = {}
     for key, value in flat.items():
-        parameter, slot = key.split(".", 1)
-        state.setdefault(int(parameter), {})[slot] = value.clone()
+        first, second = key.split(".", 1)
+        if first.isdigit():
+            state.setdefault(int(first), {})[second] = value.clone()
+        else:
+            group = groups[int(second)]
+            tensor = value.ndim or isinstance(group.get(first), Tensor)
+            group[first] = value.clone() if tensor else value.item()
     optimizer.load_state_dict({"state": state, "param_groups": groups})

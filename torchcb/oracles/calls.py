@@ -11,9 +11,6 @@ from torch import Tensor, nn
 from torchcb.core import Context
 from torchcb.oracles.base import Oracle
 
-#: The most entries in a tile of rows that each hold x beside an action's features.
-PAIRED = 2**23
-
 
 def predict(oracle: Oracle, context: Context, what: str = "__call__") -> Tensor:
     """The oracle's means, or its "width", in eval mode."""
@@ -41,15 +38,6 @@ def teach(oracle: Oracle, context: Context, action: Tensor, reward: Tensor) -> N
     dtype = dtype_of(oracle)
     with in_mode(oracle, training=True):
         oracle.update(cast(context, dtype), action, reward.to(dtype))
-
-
-def in_tiles(context: Context) -> list[Context]:
-    """The context in parts that are small enough to copy x once for each action's features."""
-    if context.action_features is None or not len(context):
-        return [context]
-    _, actions, columns = context.action_features.shape
-    columns += 0 if context.x is None else context.x[0].numel()
-    return context.split(PAIRED // (actions * columns))
 
 
 def dtype_of(module: nn.Module) -> torch.dtype:
