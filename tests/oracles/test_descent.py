@@ -91,6 +91,14 @@ def test_a_module_that_fails_midway_loses_nothing(build, fault, error, message, 
     assert oracle(Context(torch.eye(4))).isfinite().all()
 
 
+def test_neural_linear_takes_its_network_back_if_the_refit_fails(stream, unchanged):
+    oracle = NeuralLinear(SPEC, module := Breakable())
+    teach(oracle, stream)
+    module.fault = lambda outputs: 1 / 0 if len(outputs) == 24 else outputs  # all the rows at once
+    with unchanged(oracle), pytest.raises(ZeroDivisionError):
+        teach(oracle, stream)
+
+
 def test_a_row_that_makes_nan_is_refused_though_no_step_is_due(stream, unchanged):
     oracle = Neural(module := Breakable(), replays=1)
     teach(oracle, stream)

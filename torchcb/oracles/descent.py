@@ -1,6 +1,6 @@
 """Gradient steps, and the means to take them back."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Literal
 
 import torch
@@ -20,7 +20,11 @@ OPTIMIZERS: dict[str, Callable[..., Optimizer]] = {
 
 
 def build_optimizer(choice: OptimizerChoice, module: nn.Module, lr: float) -> Optimizer:
-    optimizer = (choice if callable(choice) else OPTIMIZERS[choice])([*module.parameters()], lr=lr)
+    parameters = [*module.parameters()]
+    if not callable(choice):
+        fused = choice in ("adam", "adamw") and _fusable(parameters)  # several times faster
+        return OPTIMIZERS[choice](parameters, lr=lr, **({"fused": True} if fused else {}))
+    optimizer = choice(parameters, lr=lr)
     if not isinstance(optimizer, Optimizer) or isinstance(optimizer, torch.optim.LBFGS):
         raise ValueError(
             "optimizer: expected a torch optimizer that steps without a closure, "
@@ -29,14 +33,21 @@ def build_optimizer(choice: OptimizerChoice, module: nn.Module, lr: float) -> Op
     return optimizer
 
 
-def fuse(adam: Optimizer) -> None:
-    """Use the fused kernels if they are safe now. They are silently wrong for a strided tensor."""
-    for group in adam.param_groups:
-        moments = [state["exp_avg"] for state in adam.state.values()]
-        group["fused"] = all(
-            tensor.is_contiguous() and tensor.is_floating_point()
-            for tensor in (*group["params"], *moments)
-        )
+def prepare(optimizer: Optimizer) -> None:
+    """Drop any gradients left by others, and the fused kernels if a layout has changed."""
+    _clear_gradients(optimizer)
+    for group in optimizer.param_groups:
+        if group.get("fused"):
+            moments = [state["exp_avg"] for state in optimizer.state.values() if "exp_avg" in state]
+            group["fused"] = _fusable([*group["params"], *moments])
+
+
+def _fusable(tensors: Sequence[Tensor]) -> bool:
+    """The fused kernels are silently wrong for a strided tensor, and refuse a complex one."""
+    return all(
+        not nn.parameter.is_lazy(tensor) and tensor.is_contiguous() and tensor.is_floating_point()
+        for tensor in tensors
+    )
 
 
 def descend(optimizer: Optimizer, loss: Tensor) -> None:
@@ -49,10 +60,10 @@ def descend(optimizer: Optimizer, loss: Tensor) -> None:
                     parameter.grad = parameter.grad.to_dense()
         optimizer.step()
     finally:
-        clear_gradients(optimizer)
+        _clear_gradients(optimizer)
 
 
-def clear_gradients(optimizer: Optimizer) -> None:
+def _clear_gradients(optimizer: Optimizer) -> None:
     """`zero_grad` without its profiler hooks, which weigh on a small network's step."""
     for parameter in _parameters(optimizer):
         parameter.grad = None
@@ -63,7 +74,7 @@ def _parameters(optimizer: Optimizer) -> list[Tensor]:
 
 
 def snapshot(
-    module: nn.Module, tensors: Iterable[Tensor], optimizer: Optimizer | None
+    module: nn.Module, tensors: Iterable[Tensor] = (), optimizer: Optimizer | None = None
 ) -> Callable[[], None]:
     """A function that puts back what the module and the optimizer hold now.
 

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, contextmanager
 from functools import cached_property
 from typing import Any, Literal
 
@@ -21,9 +21,8 @@ from torchcb.oracles.descent import (
     OPTIMIZERS,
     OptimizerChoice,
     build_optimizer,
-    clear_gradients,
     descend,
-    fuse,
+    prepare,
     snapshot,
 )
 from torchcb.oracles.forgetting import check_half_life, recency
@@ -121,19 +120,27 @@ class Neural(Oracle):
 
     @torch.no_grad()
     def forward(self, context: Context) -> Tensor:
-        tiles = in_tiles(context, self._width())
+        size = 0 if context.x is None else context.x.shape[1:].numel()
+        tiles = in_tiles(context, max(self._width(), size // 16))  # about 100 photographs a tile
         return self._means(joined([self._evaluate(*self._inputs(tile)) for tile in tiles]))
 
     def update(self, context: Context, action: Tensor, reward: Tensor) -> None:
         reward = self.check_feedback(context, action, reward)
-        if not len(context):
-            return
+        if len(context):
+            with self.updated(context, action, reward):
+                pass
+
+    @contextmanager
+    def updated(self, context: Context, action: Tensor, reward: Tensor) -> Iterator[None]:
+        """Learn from checked rows, and take that back if it fails or the block raises."""
         x, played = self._inputs(context, action)
         self._present = x is not None, played is not None
         steps, credit = divmod(self.credit + self.replays * len(reward), self.minibatch)
         restore = None
-        if self._foreign or (steps and self._may_diverge()):
+        if steps and self._may_diverge():
             restore = snapshot(self, self._changing(), self.descent)
+        elif self._foreign:
+            restore = snapshot(self)
         absent = reward.new_empty(len(reward), 0)
         row = (
             absent if x is None else x,
@@ -150,6 +157,7 @@ class Neural(Oracle):
                 self._train(steps, context.device)
             if restore:
                 self._check_outputs(len(reward), trained=steps > 0)
+            yield
         except BaseException as error:
             if restore:
                 forget()
@@ -166,15 +174,14 @@ class Neural(Oracle):
         return reward
 
     def _may_diverge(self) -> bool:
+        """Whether training needs a copy of the weights to go back to."""
         return True
 
     def _observe(self, x: Tensor | None, played: Tensor | None) -> None:
         """See each new row once, before the module trains on it."""
 
     def _train(self, steps: int, device: torch.device) -> None:
-        if self.optimizer in ("adam", "adamw"):
-            fuse(self.descent)
-        clear_gradients(self.descent)
+        prepare(self.descent)
         with (
             seeded(self.seed, "update", self.replay.count, device=device),
             self._training(),

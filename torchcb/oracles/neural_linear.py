@@ -121,13 +121,13 @@ class NeuralLinear(Oracle):
         """Train the network on the new rows, and refit the head to all that are remembered."""
         new = self.replay.latest(self.replay.count - self.trained)
         x, played, action, reward = self.replay[new]
-        self.network.update(self._context(x, played), action, reward)
         with torch.device(new.device):
             head = Ridge(self.head.spec, self.penalty)
-        # Each call refits every model that it touches, so there are few calls.
-        for rows in slices(len(self.replay), (self._size + self.replay.width) // 8 + 1):
-            x, played, action, reward = self.replay[rows]
-            head.update(self._embed(self._context(x, played)), action, reward)
+        with self.network.updated(self._context(x, played), action, reward):
+            # Each call refits every model that it touches, so there are few calls.
+            for rows in slices(len(self.replay), (self._size + self.replay.width) // 8 + 1):
+                x, played, action, reward = self.replay[rows]
+                head.update(self._embed(self._context(x, played)), action, reward)
         self.head, self.trained = head, self.replay.count
 
     def _context(self, x: Tensor, played: Tensor) -> Context:
