@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterator
 from functools import cached_property
 from pathlib import Path
+from types import FunctionType, MethodType
 from typing import Any
 
 #: Each public module, and the page that explains it.
@@ -21,6 +22,7 @@ MODULES = {
     "torchcb.training": "[Training runs](training.md), [the dashboard](dashboard.md) and "
     "[sweeps](sweeps.md)",
     "torchcb.testing": "[Writing an oracle](writing-an-oracle.md#check-it)",
+    "torchcb.cli": "[Training runs](training.md)",
 }
 #: Classes that users subclass or are handed, though no public module lists them.
 UNLISTED = {
@@ -36,12 +38,14 @@ INHERITED = {"diagnostics", "warm_start"}
 INTERNAL = {
     "batch_end",
     "compact",
+    "descent",
     "expand",
     "project",
     "refuse_changes",
     "round_size",
     "tiles",
     "under",
+    "updated",
 }
 INTRODUCTION = """\
 <!-- Written by scripts/api_reference.py. To change an entry, edit its docstring and run that. -->
@@ -109,7 +113,7 @@ def methods(cls: type) -> Iterator[tuple[str, Any]]:
     }
     for name in dict.fromkeys([*vars(cls), *sorted(INHERITED)]):
         value = getattr(cls, name, None)
-        is_method = inspect.isroutine(value) or isinstance(value, property | cached_property)
+        is_method = isinstance(value, FunctionType | MethodType | property | cached_property)
         if is_method and value.__doc__ and name not in described | INTERNAL and name[0] != "_":
             yield name, value
 

@@ -1,6 +1,7 @@
 """The top-level names. `__init__.py` loads them from this list, which editors and mypy read too."""
 
 from . import agents as agents
+from . import cli as cli
 from . import envs as envs
 from . import logs as logs
 from . import oracles as oracles
