@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
+from itertools import chain
 from multiprocessing.connection import Connection, wait
 from typing import Any
 
@@ -34,9 +35,9 @@ class Timing:
 
 #: A timing, or why there is none.
 Result = Timing | str
-#: Times a subject.
-Cell = Callable[[Any], Result]
-Job = Callable[[], Result]
+#: Times a subject. One that fills several columns gives a list.
+Cell = Callable[[Any], Result | list[Result]]
+Job = Callable[[], Result | list[Result]]
 
 
 @dataclass(frozen=True)
@@ -60,7 +61,7 @@ class Growth:
 def print_grid(
     title: str,
     subjects: Mapping[str, Any],
-    columns: Mapping[str, Cell],
+    columns: Mapping[str | tuple[str, ...], Cell],
     growths: Sequence[Growth],
     options: Options,
     limit: float,
@@ -69,19 +70,23 @@ def print_grid(
     """A row for each subject. A cell is stopped after `limit` seconds. Notes explain the gaps."""
     if not (names := list(filter(options.wants, subjects))):
         return
-    start_table(title, "Subject", *columns, *(growth.title for growth in growths))
+    spans = [(key,) if isinstance(key, str) else key for key in columns]
+    start_table(title, "Subject", *chain(*spans), *(growth.title for growth in growths))
     jobs = [partial(cell, subjects[name]) for name in names for cell in columns.values()]
     notes: dict[str, str] = {}
     with closing(run_apart(jobs, limit * options.patience, options.workers)) as results:
         for name in names:
-            row = {column: next(results) for column in columns}
+            row = {}
+            for span, result in zip(spans, results, strict=False):
+                parts = result if isinstance(result, list) else [result] * len(span)
+                row |= zip(span, parts, strict=True)
             shown = (show(result, unit) for result in row.values())
             print_row(name, *shown, *(growth.show(row) for growth in growths))
             for column, result in row.items():
                 if isinstance(result, str) and ": " in result:
                     notes.setdefault(result, f"{name} at {column}")
     if notes:
-        print("", *(f"- {where} {note:.200}" for note, where in notes.items()), sep="\n")
+        print("", *(f"- {where} {note:.160}" for note, where in notes.items()), sep="\n")
 
 
 def show(result: Result, unit: float) -> str:
@@ -90,7 +95,7 @@ def show(result: Result, unit: float) -> str:
     return figure(result.seconds / unit) + (f" (to {result.reached:,})" if result.reached else "")
 
 
-def run_apart(jobs: Sequence[Job], limit: float, workers: int) -> Iterator[Result]:
+def run_apart(jobs: Sequence[Job], limit: float, workers: int) -> Iterator[Any]:
     """The jobs' results in order, from `workers` forks at a time."""
     waiting, running, done = deque(enumerate(jobs)), {}, {}
     try:
@@ -121,7 +126,7 @@ class Fork:
         sender.close()
         self.limit, self.start = limit, time.perf_counter()
 
-    def result(self) -> Result | None:
+    def result(self) -> Any:
         """None while the job may go on."""
         if self.receiver.poll():
             try:

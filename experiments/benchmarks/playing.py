@@ -8,6 +8,7 @@ from inspect import signature
 from tempfile import TemporaryDirectory
 
 import numpy as np
+from lightning import Trainer
 from lightning.pytorch.callbacks import LambdaCallback
 
 import torchcb
@@ -96,19 +97,23 @@ def batches(options: Options) -> None:
 
 
 def time_train(
-    subject: Subject, shape: tuple[int, int], rounds: int, budget: float, size: int | None = None
-) -> Timing:
+    subject: Subject, shape: tuple[int, int], marks: list[int], budget: float, size: int | None
+) -> list[Result]:
+    """The cost of one run's rounds up to each mark. The last is the run's end."""
     env = problem(subject.problem, shape)
-    agent, deadline = subject.build(env, rounds), time.perf_counter() + budget
+    agent, start, passed = subject.build(env, marks[-1]), time.perf_counter(), []
 
-    def stop_if_late(trainer, *_) -> None:
-        trainer.should_stop |= time.perf_counter() > deadline
+    def so_far(mark: int) -> Timing:
+        seconds = (time.perf_counter() - start) / agent.rounds
+        return Timing(seconds, agent.rounds if agent.rounds < mark else None)
 
-    callbacks = [LambdaCallback(on_train_batch_end=stop_if_late)]
-    seconds = clocked(
-        torchcb.train, agent, env, rounds, "run", batch_size=size, device="cpu", callbacks=callbacks
-    )
-    return Timing(seconds / agent.rounds, agent.rounds if agent.rounds < rounds else None)
+    def watch(trainer: Trainer, *_: object) -> None:
+        passed.extend(so_far(mark) for mark in marks[len(passed) : -1] if agent.rounds >= mark)
+        trainer.should_stop |= time.perf_counter() > start + budget
+
+    callbacks = [LambdaCallback(on_train_batch_end=watch)]
+    torchcb.train(agent, env, marks[-1], "run", batch_size=size, device="cpu", callbacks=callbacks)
+    return [*passed, *map(so_far, marks[len(passed) :])]
 
 
 def time_command(subject: Subject, rounds: int) -> Result:
@@ -130,22 +135,21 @@ def time_command(subject: Subject, rounds: int) -> Result:
 def train(options: Options) -> None:
     """torchcb.train and the command torchcb train, with all their logging and checkpoints."""
     warm_up()
-    usual, few = options.count(10_000), options.count(2 * BATCH)
-    timer = partial(time_train, shape=USUAL)
+    usual, few = options.count(10_000), options.count(20)
     short, long = f"{usual:,} rounds", f"{10 * usual:,} rounds"
-    large = partial(time_train, rounds=few, budget=options.patience, size=BATCH)
+    usually = partial(time_train, shape=USUAL, budget=7 * options.patience, size=None)
+    large = partial(time_train, marks=[few], budget=options.patience, size=10)
     columns = {
-        short: partial(timer, rounds=usual, budget=3 * options.patience),
-        long: partial(timer, rounds=10 * usual, budget=5 * options.patience),
+        (short, long): partial(usually, marks=[usual, 10 * usual]),
         **{name: partial(large, shape=SHAPES[name]) for name in ("K = 10,000", "d = 2,000")},
         f"The command, {few:,} rounds": partial(time_command, rounds=few),
     }
     title = (
         f"`torchcb.train`, after imports: us a round. K = {USUAL[0]} and d = {USUAL[1]}; "
-        f"the large problems play {few} rounds in batches of {BATCH}."
+        f"the large problems play {few} rounds in batches of 10, so checkpoints weigh most."
     )
     growth = Growth("p in rounds", short, long, 10, needed=0)
-    print_grid(title, find_subjects(), columns, [growth], options, limit=6)
+    print_grid(title, find_subjects(), columns, [growth], options, limit=8)
 
 
 def time_environment(kind: type[Environment], shape: tuple[int, int], budget: float) -> Result:

@@ -18,6 +18,7 @@ from torchcb.reduction import (
 DTYPES = [torch.float32, torch.float64]
 # N, n, K, d: between them they take every layout of the scores and both ways of summing.
 SHAPES = [
+    (8, 210, 40, 16),
     (1, 1, 1, 1),
     (5, 3, 1, 5),
     (1, 300, 7, 5),

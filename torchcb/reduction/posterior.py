@@ -79,9 +79,10 @@ class Posterior(Learner):
         return torch.cat([half, -half])
 
     def _move_origin(self, step: Tensor) -> None:
-        basis = torch.eye(self.features + 1, dtype=step.dtype, device=step.device)
-        basis[:-1, -1] = -step
-        self.fit.change_basis(basis)
+        """Take `step` off every row so far, in the sums alone: the next `add` refits from them."""
+        sums, one = self.fit.sums[0], self.features
+        sums[:one] -= step.outer(sums[one])
+        sums[:, :one] -= sums[:, one].outer(step)
         self.origin = self.origin + step
 
 

@@ -129,14 +129,22 @@ def _scores(thetas: Tensor, sets: Tensor) -> Tensor:
     count = thetas.shape[0]
     if count < 32 and size * count < actions:
         return (thetas @ sets.mT).permute(2, 0, 1)
-    if count <= features:  # the scores are smaller than the sets, so transpose them instead
+    if count > features:
+        return _products(sets.transpose(0, 1), thetas)
+    # The scores are smaller than the sets, so transpose them instead.
+    if count < 8 and actions <= 32:
         return torch.bmm(thetas.expand(actions, -1, -1), sets.permute(1, 2, 0)).mT.contiguous()
-    by_action = sets.transpose(0, 1).reshape(-1, features)
-    if _ONEDNN_LINEAR and sets.is_cpu and size * actions * count * features >= 2**20:
-        scores = _ONEDNN_LINEAR(by_action, thetas, None, "none", [], "")  # twice MKL's rate on AMD
+    return _products(sets, thetas).transpose(0, 1).contiguous()
+
+
+def _products(vectors: Tensor, thetas: Tensor) -> Tensor:
+    """(a, b, d), (N, d) -> (a, b, N)."""
+    rows = vectors.flatten(0, 1)
+    if _ONEDNN_LINEAR and rows.is_cpu and rows.numel() * thetas.shape[0] >= 2**20:
+        scores = _ONEDNN_LINEAR(rows, thetas, None, "none", [], "")  # twice MKL's rate on AMD
     else:
-        scores = linear(by_action, thetas)
-    return scores.view(actions, size, count)
+        scores = linear(rows, thetas)
+    return scores.view(*vectors.shape[:2], -1)
 
 
 def _float32_is_degraded(sets: Tensor) -> bool:
