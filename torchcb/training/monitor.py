@@ -27,6 +27,7 @@ class Monitor(Callback):
             thin out to 1/100 of the run.
     """
 
+    logged: int
     recent: Values
     total: Values
 
