@@ -8,10 +8,11 @@ import torch
 
 import torchcb
 from torchcb.core import pick
+from torchcb.oracles import Mixture, Ridge
 
 from .roster import OVER_AN_ORACLE, build, every_agent
 
-READ_WIDTHS = ("Boltzmann", "FastCB", "SquareCB", "Thompson", "UCB")
+READ_WIDTHS = ("Boltzmann", "FastCB", "SpannerIGW", "SquareCB", "Thompson", "UCB")
 
 
 def fail(_):
@@ -115,3 +116,19 @@ def test_an_update_to_nan_is_never_played_and_can_be_undone(name, agent, faults,
     faults.clear()
     agent.load_state_dict(twin.state_dict())
     check_it_goes_on(agent, twin, context, tmp_path / "agent.pt")
+
+
+@pytest.mark.parametrize("name", ["SquareCB"])
+def test_a_mixture_names_its_broken_member_and_learns_nothing(name, faults, context, unchanged):
+    agent = build(name, oracle=lambda spec: Mixture(spec, [Ridge(spec), Fragile(spec, faults)]))
+    agent.learn(agent.act(context), reward := torch.arange(20.0))
+    decision = agent.act(context)
+    with unchanged(agent):
+        for faults["forward"], error, message in FAULTS.values():
+            for call in (lambda: agent.act(context), lambda: agent.learn(decision, reward)):
+                with pytest.raises(error, match=message):
+                    call()
+        faults.clear()
+        faults["update"] = fail
+        with pytest.raises(ZeroDivisionError):
+            agent.learn(decision, reward)

@@ -5,8 +5,8 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from torchcb.agents.exploration import gaps, greedy
-from torchcb.agents.regression import RegressionAgent
 from torchcb.agents.squarecb import adaptive_gamma
+from torchcb.agents.untried import TriesUntried
 from torchcb.core import Context, Spec
 from torchcb.core.checks import check_number
 from torchcb.core.records import take
@@ -83,7 +83,7 @@ def spanner_weighting(
     return probs + (1 - probs.sum(1, keepdim=True)) * greedy(scores, mask)
 
 
-class SpannerIGW(RegressionAgent):
+class SpannerIGW(TriesUntried):
     """Explores only a few actions that span the others' features, so K may be huge.
 
     After Zhu, Foster, Langford and Mineiro (2022). It assumes that in each context the mean is
