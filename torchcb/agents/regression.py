@@ -1,14 +1,11 @@
 """What the agents over a regression oracle share."""
 
-import sys
-
 from torch import Tensor
 
 from torchcb.agents.base import Agent
 from torchcb.core import Context, Decision, Part, Spec
-from torchcb.core.checks import check_finite, check_range, check_shape
 from torchcb.oracles import Oracle
-from torchcb.oracles.calls import predict, teach
+from torchcb.oracles.calls import checked, predict, teach
 from torchcb.oracles.scales import RewardScale
 
 
@@ -77,15 +74,4 @@ class RegressionAgent(Agent):
         return self._checked("width", predict(self.oracle, context, "width"), context)
 
     def _checked(self, what: str, values: Tensor, context: Context) -> Tensor:
-        name = f"{type(self.oracle).__name__}'s {what}"
-        if not isinstance(values, Tensor):
-            raise ValueError(f"{name}: expected a tensor, got {values!r:.60}")
-        check_shape(name, values, (len(context), self.count_actions(context)))
-        values = values.double()
-        if context.mask is not None:
-            values = values.where(context.mask, 0)
-        if what == "width":
-            check_range(name, values, 0, sys.float_info.max, "finite numbers, none negative")
-        else:
-            check_finite(name, values)
-        return values
+        return checked(self.oracle, what, values, context, self.count_actions(context))

@@ -83,9 +83,11 @@ class Environment(Stateful):
         if (mask := rounds.context.mask) is not None:
             check_rows("action", action, pick(mask, action), "an allowed action")
             values = values.double().where(mask, -torch.inf)
-        regret = values.amax(1).double().sub_(pick(values, action))
+        reward = pick(rounds.rewards, action).double()
+        played = reward if rounds.means is None else pick(values, action)
+        regret = values.amax(1).double().sub_(played)
         check_finite("the environment's rewards and means", regret)
-        return Outcome(pick(rounds.rewards, action).double(), regret)
+        return Outcome(reward, regret)
 
 
 class Simulation(Environment):

@@ -1,14 +1,17 @@
 """How agents call an oracle, so that a user's own needs no code for modes or dtypes."""
 
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from itertools import chain
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from torchcb.core import Context
+from torchcb.core.checks import check_finite, check_range, check_shape
 from torchcb.oracles.base import Oracle
 
 
@@ -28,6 +31,20 @@ def estimate(oracle: Oracle, context: Context) -> tuple[Tensor, Tensor]:
     if oracle.self_contained:
         return oracle.estimate(context)
     return predict(oracle, context), predict(oracle, context, "width")
+
+
+def checked(oracle: Oracle, what: str, values: Any, context: Context, actions: int | str) -> Tensor:
+    """The oracle's (B, K) "predictions" or "width": float64, finite, and 0 where masked."""
+    name = f"{type(oracle).__name__}'s {what}"
+    if not isinstance(values, Tensor):
+        raise ValueError(f"{name}: expected a tensor, got {values!r:.60}")
+    check_shape(name, values, (len(context), actions))
+    values = values.double() if context.mask is None else values.double().where(context.mask, 0)
+    if what == "width":
+        check_range(name, values, 0, sys.float_info.max, "finite numbers, none negative")
+    else:
+        check_finite(name, values)
+    return values
 
 
 def teach(oracle: Oracle, context: Context, action: Tensor, reward: Tensor) -> None:

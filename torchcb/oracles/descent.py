@@ -86,7 +86,7 @@ def snapshot(
     tables += [vars(layer) for layer in layers if isinstance(layer, Stateful)]
     if optimizer is not None:
         states = optimizer.state.values()
-        tables += [optimizer.state, *states]
+        tables += [optimizer.state, *states, *optimizer.param_groups]
         tensors += [slot for state in states for slot in state.values() if isinstance(slot, Tensor)]
     with torch.no_grad():
         entries, copies = [dict(table) for table in tables], [tensor.clone() for tensor in tensors]

@@ -9,9 +9,9 @@ from torch import Tensor, nn
 from torch.nn.functional import one_hot
 
 from torchcb.core import Context, Float64, Part, Spec, pick
-from torchcb.core.checks import check_finite, check_number, check_shape
+from torchcb.core.checks import check_finite, check_number
 from torchcb.oracles.base import Oracle
-from torchcb.oracles.calls import estimate, predict, teach
+from torchcb.oracles.calls import checked, estimate, predict, teach
 from torchcb.oracles.forgetting import check_half_life
 from torchcb.oracles.kernel import Kernel
 from torchcb.oracles.ridge import Ridge
@@ -170,15 +170,9 @@ class Mixture(Oracle):
         """A member's (B, K) answer, before the mix hides whose fault it has."""
         if _safety(oracle) == 2:
             return values
-        name, features = f"{type(oracle).__name__}'s {what}", context.action_features
-        if not isinstance(values, Tensor):
-            raise ValueError(f"{name}: expected a tensor, got {values!r:.60}")
+        features = context.action_features
         actions = self.spec.actions or "K" if features is None else features.shape[1]
-        check_shape(name, values, (len(context), actions))
-        if context.mask is not None:
-            values = values.masked_fill(~context.mask, 0)
-        check_finite(name, values)
-        return values
+        return checked(oracle, what, values, context, actions)
 
     def _stacked(self, means: list[Tensor]) -> Tensor:
         """(..., M), at most a span outside the rewards' range, so that no outlier swamps a mix."""
