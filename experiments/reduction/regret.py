@@ -4,7 +4,6 @@ python experiments/reduction/regret.py [ENVIRONMENT]
 """
 
 import sys
-import time
 from dataclasses import replace
 
 import numpy as np
@@ -22,19 +21,17 @@ METHODS = {
 }
 problem = getattr(envs, sys.argv[1] if sys.argv[1:] else "Sphere")
 
-print("| Agent | d | Regret | Standard error | First tenth / last | Updates | Seconds |")
-print("|---|---|---|---|---|---|---|")
+print("| Agent | d | Regret | Standard error | First tenth / last | Updates |")
+print("|---|---|---|---|---|---|")
 for features in (5, 20):
     for name, method in METHODS.items():
-        start = time.perf_counter()
         runs = [each_round(method, problem(features, seed=seed), ROUNDS, seed) for seed in SEEDS]
-        seconds = (time.perf_counter() - start) / len(SEEDS)
         tenths = np.stack([regret for regret, _ in runs]).reshape(len(SEEDS), 10, -1).sum(2)
         totals = tenths.sum(1)
         print(
             f"| {name} | {features} | {totals.mean():,.0f} "
             f"| {totals.std(ddof=1) / len(SEEDS) ** 0.5:.0f} "
             f"| {tenths[:, 0].sum() / tenths[:, -1].sum():.1f} "
-            f"| {runs[0][1].updates} | {seconds:.1f} |",
+            f"| {runs[0][1].updates} |",
             flush=True,
         )
