@@ -102,9 +102,10 @@ def time_use(use: Callable[[Log], Any], shape: Shape) -> Timing:
 
 
 def through_ledger(log: Log) -> None:
-    ledger = torchcb.Ledger(ridge_agent(log), window=10, folder="ledger")
+    ledger = torchcb.Ledger(ridge_agent(log), window=1, folder="ledger")
     for now, context in enumerate(log.context.split(1000)):
         ledger.reward(ledger.act(context.x, now=now)[0], log.reward[context.round], now=now)
+    ledger.advance(len(log) + 1)  # so that every decision is learned and written
     ledger.close()
 
 
@@ -123,7 +124,7 @@ def logs(options: Options) -> None:
     growths[-1] = Growth("p in d", growths[-1].small, growths[-1].large, 10, needed=2)
     time_use(USES["evaluate, cross-fitted"], (100, 2, 2))  # imports
     columns = {name: partial(time_use, shape=shape) for name, shape in sizes.items()}
-    print_grid("Using a log: us a row.", USES, columns, growths, options, limit=4)
+    print_grid("Using a log: us a row.", USES, columns, growths, options, limit=6)
 
 
 def time_formula(formula: Callable[..., Any], rows: int, budget: float) -> Result:
