@@ -63,10 +63,10 @@ NO_NEW_ACTIONS = {
 }
 
 
-def check_a_late_action_is_tried(agent, features, arrival=400):
+def check_a_late_action_is_tried(agent, features):
     """It is the best. Trying it must show in the propensities."""
     pays, tries, expected = torch.tensor([0.2, 0.5, 0.4, 0.9]), 0, 0
-    for offered, rounds in [(3, 25), (3, 25), (3, arrival - 50), *[(4, 50)] * 4]:
+    for offered, rounds in [(3, 25), (3, 25), (3, 350), *[(4, 50)] * 4]:
         decision = agent.act(torch.ones(rounds, 1), features, mask=torch.arange(4) < offered)
         agent.learn(decision, pays[decision.action])
         tries += (decision.action == 3).sum().item()
@@ -77,10 +77,7 @@ def check_a_late_action_is_tried(agent, features, arrival=400):
 
 @every_agent(**NO_NEW_ACTIONS)
 def test_an_action_with_new_features_is_tried_promptly(name):
-    # These two oracles' widths tell a new action from the old ones only early in a run.
-    arrival = 150 if name in ("SquareCB-Kernel", "SquareCB-NeuralLinear") else 400
-    agent = AGENTS[name](Spec(1, 4, action_features=4))
-    check_a_late_action_is_tried(agent, torch.eye(4), arrival)
+    check_a_late_action_is_tried(AGENTS[name](Spec(1, 4, action_features=4)), torch.eye(4))
 
 
 @every_agent(SpannerIGW="it needs action features", **NO_NEW_ACTIONS)

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from torchcb.agents.exploration import count_allowed, inverse_gap_weighting
 from torchcb.agents.regression import RegressionAgent
+from torchcb.agents.untried import with_untried
 from torchcb.core import Context, Decision, Spec
 from torchcb.core.checks import check_choice, check_number, check_range
 from torchcb.oracles import Oracle
@@ -100,7 +101,8 @@ class SquareCB(RegressionAgent):
         if self.optimism:
             means, width = estimate(self.oracle, context)
             predictions = self._checked("predictions", means, context)
-            scores = predictions.add(self._checked("width", width, context), alpha=self.optimism)
+            width = self._checked("width", width, context)
+            scores = predictions.add(width, alpha=self.optimism)
         else:
             scores = predictions = self.predictions(context)
         gamma = self._gamma(count_allowed(scores, context.mask))
@@ -109,7 +111,11 @@ class SquareCB(RegressionAgent):
         else:
             each = scores.new_full((len(context),), gamma)
         extras = {"predictions": predictions, "scores": scores, "gamma": each}
-        return inverse_gap_weighting(scores, gamma, context.mask), extras
+        probs = inverse_gap_weighting(scores, gamma, context.mask)
+        wide = self.oracle.untried_width if self.optimism and self.gamma == "adaptive" else None
+        if wide and (span := self.rewards.span):
+            probs = with_untried(probs, width / span, context.mask, wide)
+        return probs, extras
 
     def _gamma(self, actions: int | Tensor) -> float | Tensor:
         if self.gamma == "adaptive":

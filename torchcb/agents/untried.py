@@ -19,15 +19,15 @@ WIDER = 8.0
 SHARE = 0.05
 
 
-def with_untried(probs: Tensor, widths: Tensor, mask: Tensor | None) -> Tensor:
+def with_untried(probs: Tensor, widths: Tensor, mask: Tensor | None, wide: float = WIDE) -> Tensor:
     """(B, K) probabilities, mixed with uniform play on the untried until those have `SHARE`.
 
     The (B, K) widths are fractions of the rewards' span, and count as at most 1.
     """
-    if widths.amax() <= WIDE:
+    if widths.amax() <= wide:
         return probs
     widths = widths.clamp_max(1)
-    untried = widths > (probs * widths).sum(1, keepdim=True).mul_(WIDER).clamp_min_(WIDE)
+    untried = widths > (probs * widths).sum(1, keepdim=True).mul_(WIDER).clamp_min_(wide)
     if mask is not None:
         untried &= mask
     count, mass = untried.sum(1, keepdim=True), (probs * untried).sum(1, keepdim=True)
@@ -43,7 +43,8 @@ class TriesUntried(RegressionAgent):
             return super().weigh(context)
         predictions, widths = self.estimate(context)
         probs = self.doubt(predictions, widths, context)
-        probs = with_untried(probs, widths / self.rewards.span, context.mask)
+        wide = self.oracle.untried_width or WIDE
+        probs = with_untried(probs, widths / self.rewards.span, context.mask, wide)
         return probs, {"predictions": predictions}
 
     def doubt(self, predictions: Tensor, widths: Tensor, context: Context) -> Tensor:

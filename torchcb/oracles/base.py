@@ -22,6 +22,9 @@ class Oracle(Stateful):
     self_contained = False
     #: The multiple of `width` that SquareCB adds to its scores, unless it is given another.
     suggested_optimism = 0.0
+    #: Set where a new action's width may be as little as this fraction of the rewards' span. That
+    #: is too little for optimism to get it tried, so agents keep a share of the rounds for it.
+    untried_width: float | None = None
     #: The rounds in which it forgets half of a row, if it does. An agent's scales then forget too.
     half_life: float | None = None
     #: The constant of SquareCB's adaptive gamma. A width that explores well allows a larger one.

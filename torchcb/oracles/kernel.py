@@ -48,7 +48,7 @@ class Kernel(Oracle):
     spec: Spec
     ranks, rewards, sample = Part(), Part(), Part()
     self_contained = True
-    suggested_optimism = 0.5
+    suggested_optimism, untried_width = 0.5, 0.4
     due: float
     prior: float
 

@@ -43,7 +43,7 @@ class NeuralLinear(Oracle):
 
     spec: Spec
     self_contained = True
-    suggested_optimism = Ridge.suggested_optimism
+    suggested_optimism, untried_width = Ridge.suggested_optimism, 0.4
     trained: int
 
     def __init__(
