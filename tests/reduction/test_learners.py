@@ -192,3 +192,17 @@ def test_ucb_climbs_to_the_arm_that_a_full_search_finds(stream):
 def test_bad_settings_are_refused(build, name):
     with pytest.raises(ValueError, match=f"{name}: expected"):
         build()
+
+
+@pytest.mark.parametrize("paced", [False, True])
+def test_a_wide_fit_seldom_refits_and_yet_matches_one_made_at_once(paced, stream):
+    pulled = torch.randn(800, 100, generator=stream, dtype=torch.float64) + 3
+    reward, tags = pulled[:, 0] - pulled[:, 1], torch.zeros(800, dtype=torch.int64)
+    singly, at_once = ArmThompson(paced=paced), ArmThompson(paced=paced)
+    for learner, size in ((singly, 1), (at_once, 800)):
+        learner.start(100, 1000, 0)
+        for rows in torch.arange(800).split(size):
+            learner.observe(pulled[rows], reward[rows], tags[rows])
+    assert singly.fit.absorbed > 700
+    slopes, exact = singly.estimate()[:-1], at_once.estimate()[:-1]
+    assert (slopes - exact).norm() < 0.1 * exact.norm()

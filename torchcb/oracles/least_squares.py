@@ -17,6 +17,8 @@ from torchcb.oracles.forgetting import check_half_life, recency
 JITTER = 1e-12
 #: Absorbing a row magnifies rounding by the root of its leverage. More than this needs a refit.
 MAX_LEVERAGE = 1e6
+#: From this many features on, a refit costs far more than the calls around it.
+WIDE = 100
 
 
 class LeastSquares(Float64):
@@ -63,6 +65,7 @@ class LeastSquares(Float64):
         *columns: Tensor,
         model: Tensor | None = None,
         jitter: float = JITTER,
+        refit: bool = False,
         rounds: Tensor | None = None,
     ) -> None:
         """Learn from B rows.
@@ -70,7 +73,9 @@ class LeastSquares(Float64):
         Args:
             columns: Blocks (B, ...) that make up, side by side, the d features and the T targets.
             model: (B,) whose each row is.
-            jitter: V's diagonal grows by this fraction, a penalty that no column's unit affects.
+            jitter: In a refit, V's diagonal grows by this fraction: a penalty that no column's
+                unit affects.
+            refit: Refit the models that have rows, however few those are.
             rounds: (B,) when each row was decided, which a half-life needs.
         """
         blocks = [block.double() for block in columns]
@@ -81,11 +86,11 @@ class LeastSquares(Float64):
             self._add_and_forget(rows, model, jitter, rounds, self.half_life)
             return
         groups = group_rows(rows, model)
-        if jitter == JITTER and (few := self._few(rows)):
+        if not refit and (few := self._few(rows)):
             groups = {
                 index: group
                 for index, group in groups.items()
-                if group.shape[0] > few or not self._absorb(index, group)
+                if group.shape[0] > few or not self._absorb(index, group, jitter)
             }
         if groups:
             touched, sums = self._sum(groups)
@@ -119,7 +124,7 @@ class LeastSquares(Float64):
         if rows.shape[0] == 1:
             return 1
         # Rows that a refit might refuse go to it together, so that none of them is learned.
-        return self.features // 4 if self.features >= 100 and rows.norm() < 1e100 else 0
+        return self.features // 4 if self.features >= WIDE and rows.norm() < 1e100 else 0
 
     def _add_and_forget(
         self, rows: Tensor, model: Tensor | None, jitter: float, rounds: Tensor | None, life: float
@@ -163,7 +168,7 @@ class LeastSquares(Float64):
         information = (factor.diagonal(dim1=1, dim2=2).square() / self.penalty).log_().sum(1)
         return torch.linalg.solve_triangular(factor, identity, upper=False).mT, information
 
-    def _absorb(self, index: int, rows: Tensor) -> bool:
+    def _absorb(self, index: int, rows: Tensor, jitter: float) -> bool:
         """Learn a model's few rows by Potter's square-root update, unless they need a refit."""
         root, solution = self.root[index], self.solution[index]
         if rows.shape[1] > (width := self.features + self.targets):
@@ -189,7 +194,7 @@ class LeastSquares(Float64):
         turn, wait = divmod(self.absorbed, max(256, self.features))
         if not wait:
             due = torch.tensor([turn % self.models], device=rows.device)
-            self._refit(due, self.sums[due])
+            self._refit(due, self.sums[due], jitter)
         return True
 
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:

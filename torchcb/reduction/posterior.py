@@ -1,5 +1,7 @@
 """Learners that keep one least-squares fit of all their rewards. Neither needs a list of arms."""
 
+import math
+
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
@@ -8,6 +10,7 @@ from torchcb.core import generator
 from torchcb.core.checks import check_count, check_number
 from torchcb.core.memory import check_memory
 from torchcb.oracles import LeastSquares
+from torchcb.oracles.least_squares import WIDE
 from torchcb.oracles.scales import RewardScale
 from torchcb.reduction.learner import Arms, Learner, Plan
 
@@ -20,6 +23,11 @@ PENALTY = 1e-14
 SHRINKAGE = 2.0
 #: The multiple of its scale at which Thompson sampling explores, if it is not paced.
 STEADY = 0.8
+
+
+def _stage(count: int) -> int:
+    """A number that rises whenever the count has grown by a quarter."""
+    return int(math.log(count + 1, 1.25))
 
 
 class Posterior(Learner):
@@ -42,12 +50,16 @@ class Posterior(Learner):
         count, prior = self.rewards.count + len(reward), PRIOR_ROWS
         if not self.rewards.count:
             self.origin = pulled.mean(0)
+        # A new origin and prior need a refit, so a wide fit renews them only as its rows grow.
+        renew = self.features < WIDE or _stage(count) > _stage(self.rewards.count)
         if self.shrinks:
-            self._move_origin((pulled - self.origin).sum(0) / count)
             prior = SHRINKAGE * self.features**2
+            if renew:
+                earlier = self.fit.sums[0, self.features, : self.features]
+                self._move_origin((earlier + (pulled - self.origin).sum(0)) / count)
         rows = self.rows(pulled)
         targets = pad(reward.unsqueeze(1), (0, 1), value=1.0)
-        self.fit.add(rows, targets, jitter=max(prior / count, 1e-12))
+        self.fit.add(rows, targets, jitter=max(prior / count, 1e-12), refit=renew)
         self.rewards.add(reward)
         self.width = self.rewards.deviation * float(self.fit.leverage(rows[-64:]).max().sqrt())
 
