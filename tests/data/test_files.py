@@ -89,7 +89,7 @@ SAVED = {
     "decimal commas.tsv": EUROPEAN.replace(";", "\t").replace("\n\t", "\nNA\t"),
     "quoted decimal commas.csv": "".join(
         '"' + line.replace(";", '","') + '"\n' for line in EUROPEAN.splitlines()
-    ),
+    ).replace('"3"', '"3,00"'),
     "na.csv": CLEAN.replace(",blue", "NA,blue"),
     "question mark.csv": CLEAN.replace(",blue", "?,blue"),
     "quoted.csv": CLEAN.replace("red", '"red,\n""dark"""'),
@@ -132,6 +132,7 @@ REFUSED = {
     "mostly one word": (with_column("n", [1, 2, *["unknown"] * 6]), "'n': .* 'unknown' in row 3"),
     "units": (with_column("w", [f"{k // 3}kg" for k in range(60)]), "'w': .* '0kg' in row 1"),
     "thousands commas": (with_column("n", ['"1,500"', 2, 3, 4]), "'n': .* '1,500' in row 1"),
+    "lists": (with_column("n", ['"1,2"', 2, '"0,15"', 4]), "'n': .* '1,2' in row 1"),
     "thousands points": (EUROPEAN.replace("\n3;", "\n3.000;"), "3.000 may set off .* thousands"),
     "points in doubt": ("n;action;reward;propensity\n1.500;a;1;1\n2;b;0;1\n", "1.500 may set off"),
     "both marks": (EUROPEAN.replace("4,5", "4.5"), r"expected a number.* '\d,5' in row"),
@@ -192,6 +193,14 @@ def test_trouble_is_found_beyond_the_head_of_a_file(cell, message, read, monkeyp
 def test_codes_keep_their_zeros(save):
     cells = read_file(save("zip,n\n1234,1\n01234,0.5\n"))
     assert (cells["zip"].tolist(), cells["n"].tolist()) == (["1234", "01234"], [1, 0.5])
+
+
+@pytest.mark.parametrize(
+    ("separator", "cells"), [(",", ["1,2", "3", "4"]), ("\t", ["1,2", "3", "1,2,3", "4"])]
+)
+def test_lists_keep_their_commas(separator, cells, save):
+    path = save(f"tags{separator}n\n" + "".join(f'"{cell}"{separator}1\n' for cell in cells))
+    assert read_file(path)["tags"].tolist() == cells
 
 
 def test_thousands_of_actions(save):

@@ -20,6 +20,8 @@ from torchcb.data.layout import Layout
 #: A number with the decimal mark {0}; and one in which {0} may as well set off thousands.
 DECIMAL = r"\s*([-+]?\d*)[{0}](\d+(?:[eE][-+]?\d+)?)\s*"
 GROUPED = r"\s*[-+]?[1-9]\d?\d?[{0}]\d\d\d\s*"
+#: Where commas split the cells, "1,2" may be a list. One with a leading zero, as in "1,05", is not.
+NO_LIST = r"[-+]?\d*,0\d+(?:[eE][-+]?\d+)?"
 #: A cell as a number, or as infinity if it is a word, a code like 007, or like 3_1.
 NUMBER = """CASE WHEN cell >= '00' AND cell < '0:' OR contains(cell, '_') THEN 'inf'::DOUBLE
     ELSE coalesce(try_cast(cell AS DOUBLE), if(trim(cell) <> '', 'inf'::DOUBLE, NULL)) END"""
@@ -84,7 +86,9 @@ def _read(database: Any, path: Path, layout: Layout, names: Sequence[str]) -> li
 
 
 def _mostly_numbers(texts: set[str]) -> bool:
-    return 2 * sum(read_number(text.replace(",", ".")) is None for text in texts) <= len(texts)
+    """Not if there is a "1,2,3", beside which a "1,2" must stay as it is."""
+    words = [text for text in texts if read_number(text.replace(",", ".")) is None]
+    return 2 * len(words) <= len(texts) and all(word.count(",") < 2 for word in words)
 
 
 def _to_decimal_points(texts: set[str], separator: str) -> list[str]:
@@ -93,6 +97,8 @@ def _to_decimal_points(texts: set[str], separator: str) -> list[str]:
     A file has one decimal mark, which 1,5 proves and 1,500 does not. Unproven, it is the point,
     but not for certain among semicolons, which go with decimal commas.
     """
+    if separator == "," and not any(re.fullmatch(NO_LIST, text) for text in texts):
+        return []
     for mark, steps in ((".", []), (",", [CHECK_POINT, COMMA_TO_POINT])):
         decimal, grouped = re.compile(DECIMAL.format(mark)), re.compile(GROUPED.format(mark))
         if any(decimal.fullmatch(text) and not grouped.fullmatch(text) for text in texts):
