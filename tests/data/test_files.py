@@ -97,6 +97,7 @@ SAVED = {
     "trailing separator.csv": CLEAN.replace("\n", ",\n"),
     "measured index.csv": CLEAN.replace("size", "refractive index"),
     "measured id.csv": CLEAN.replace("size", "pipe ID"),
+    "measured id with a gap.csv": CLEAN.replace("size", "pipe ID").replace(",blue", "NA,blue"),
     "index.csv": with_column("", range(4)),
     "index of joined frames.csv": with_column("Unnamed: 0", [0, 1, 0, 1]),
     "numbered.csv": with_column("No.", range(1, 5)),
@@ -143,10 +144,11 @@ REFUSED = {
     "dates": (with_column("day", ["2024-01-31", "2024-02-01"] * 2), "'day': .* dates"),
     "local dates": (with_column("day", ["31.1.24", "1.2.24"] * 2), "'day': .* dates"),
     "named months": (with_column("day", ["31 Jan 2024", "Feb-24"] * 2), "'day': .* dates"),
+    "whole months": (with_column("day", ["July 2024", "4 December 24"] * 2), "'day': .* dates"),
     "times": (with_column("at", ["9:30", "23:59:00"] * 2), "'at': .* dates or times"),
     "ids": (with_column("who", (f"u{k}" for k in range(50))), "'who': 50 different .* ids"),
     "many ids": (with_column("who", (f"u{k // 2}" for k in range(4000))), "'who': 2,000 .* ids"),
-    "recurring ids": (with_column("user_id", [7, 7, 9, 9]), "'user_id': .* ids that recur"),
+    "recurring ids": (with_column("user_id", [7, 7, 8, 9]), "'user_id': .* ids that recur"),
     "respelt category": (CLEAN.replace("4.5,red", "4.5,Red"), "'colour': .* 'red', got 'Red'"),
     "respelt action": (CLEAN.replace("emu", "Cat."), "the one spelling 'cat', got 'Cat.' in row 4"),
     "unknown action": (CLEAN.replace("emu", "?"), r"'action': .* known value, got '\?' in row 4"),
@@ -173,6 +175,7 @@ def test_a_doubtful_column_may_be_dropped_or_declared_categorical(name, read):
     [
         ["3G", "4G", "5G", "4G"],
         ["May", "June", "May", "March"],
+        ["Market 12", "Octane 95", "Decile 10", "Junior-01"],
         ["Total", "Shell", "Esso", "Total"],
         ["1st-4th", "10th", "college", "college"],
     ],
@@ -188,6 +191,14 @@ def test_trouble_is_found_beyond_the_head_of_a_file(cell, message, read, monkeyp
     monkeypatch.setattr(layout, "HEAD_CHARACTERS", 1)
     with pytest.raises(ValueError, match=message):
         read(with_column("n", [*range(100), cell]))
+
+
+@pytest.mark.parametrize(
+    "features",
+    [{"has_id": [0, 1, 1]}, {"test_id": [7, 7, 7]}, {"column0": [1, 2, 2], "column1": [5, 5, 6]}],
+)
+def test_numbers_that_only_resemble_ids_are_features(features):
+    assert Table(features, ["a", "b", "a"]).schema.numbers == list(features)
 
 
 def test_codes_keep_their_zeros(save):

@@ -18,10 +18,15 @@ MISSING = UNKNOWN | {"", "-", "--", ".", "none"}
 NUMBER_LIKE = re.compile(r"[^\w<>]{0,3}\d[\d.,'\s]*([eE][-+]?\d+)?(\W{0,2}|\s[^\W\d]{1,3})")
 #: Such as 12kg or USD 12. A few of them are categories, as 3G and 4G are.
 MEASURE, FEW_MEASURES = re.compile(r"([A-Z]{3} |[<>~] ?)?-?\d[\d.,]* ?[^\d\s]{0,8}"), 10
+#: A month's name or its short form, but not "Market" or "Octane".
+MONTH = (
+    r"jan(u[a-z]*)?|feb(r[a-z]*)?|mar(ch)?|apr(il)?|may|ju[nl][eiy]?|aug(ust)?|sept?|oct(ob[a-z]*)?"
+    r"|(sept|nov|dec)(emb[a-z]*)?"
+)
 #: Such as 2024-01-31, 31.1.24, 2024-01, 31 Jan 2024, Jan-24, Jan 31, 2024 or 23:59.
 DATE = re.compile(
     r"(\d{4}([-/.])\d\d?\2\d\d?|\d\d?([-/.])\d\d?\3\d\d(\d\d)?|(19|20)\d\d[-/](0\d|1[012])"
-    r"|(\d\d?\W{0,2})?(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]{0,6}\W{1,2}[\d, ]{2,8}"
+    rf"|(\d\d?\W{{0,2}})?({MONTH})\W{{1,2}}[\d, ]{{2,8}}"
     r"|\d\d?:\d\d(:\d\d)?( ?[ap]m)?)(,?[ T]\d\d?:\d\d.*)?",
     re.IGNORECASE,
 )

@@ -8,7 +8,7 @@ import numpy as np
 from torch import Tensor
 
 from torchcb.core.memory import check_memory
-from torchcb.data.columns import Column, find_all, parse, refuse_respellings
+from torchcb.data.columns import Column, find_all, parse, read_numbers, refuse_respellings
 from torchcb.data.schema import Schema
 
 MAX_CATEGORIES = 1000
@@ -94,16 +94,17 @@ def parse_features(columns: Mapping[str, np.ndarray], categorical: Sequence[str]
     chosen, features = set(find_all(categorical, columns, "categorical")), []
     for name, cells in columns.items():
         words = re.sub("(?<=[a-z])(?=[A-Z])", " ", name).strip().casefold()
-        is_id = ID_NAME.fullmatch(words) and not _has_fractions(cells)
+        is_id = ID_NAME.fullmatch(words) and not _has_fractions(read_numbers(cells))
         # Ids may be too long for float64, and may mix numbers with words.
         if is_id and _all_differ(parse(name, cells, categorical=cells.dtype.kind != "f")):
             continue
         column = parse(name, cells, name in chosen)
-        if column.missing().all() or _numbers_the_rows(column, words):
+        # Beside a column1, a column0 is the first feature of a table that had no header.
+        is_index = INDEX_NAME.fullmatch(words) and not (name == "column0" and "column1" in columns)
+        if column.missing().all() or _numbers_the_rows(column, words, bool(is_index)):
             continue
-        if is_id and column.categories is None:
-            advice = "; drop the column, or list it as categorical"
-            column.refuse(~column.missing(), "a quantity, not ids that recur", advice)
+        if is_id:
+            _refuse_ids_as_numbers(column)
         _refuse_free_text(column)
         if name not in chosen:
             refuse_respellings(column)
@@ -118,22 +119,30 @@ def side_by_side(role: str, columns: Sequence[np.ndarray], rows: int) -> np.ndar
     return np.stack(columns, axis=1) if columns else np.empty((rows, 0))
 
 
-def _numbers_the_rows(column: Column, words: str) -> bool:
+def _numbers_the_rows(column: Column, words: str, is_index: bool) -> bool:
     """An index or an id gives the label away in a table that is sorted by label."""
-    index = INDEX_NAME.fullmatch(words)
-    if not (index or NUMBER_NAME.fullmatch(words)) or _has_fractions(column.values):
+    named = INDEX_NAME.fullmatch(words) or NUMBER_NAME.fullmatch(words)
+    if not named or _has_fractions(column.values):
         return False
     # An index starts again where frames were joined.
-    return bool(index and column.categories is None) or _all_differ(column)
+    return (is_index and column.categories is None) or _all_differ(column)
 
 
-def _has_fractions(cells: np.ndarray) -> bool:
-    return cells.dtype.kind == "f" and bool(np.ma.filled(cells > np.floor(cells), False).any())
+def _has_fractions(numbers: np.ndarray | None) -> bool:
+    return numbers is not None and bool((numbers > np.floor(numbers)).any())
 
 
 def _all_differ(column: Column) -> bool:
     values = np.sort(column.values[~column.missing()])
     return bool((values[1:] != values[:-1]).all())
+
+
+def _refuse_ids_as_numbers(column: Column) -> None:
+    """Two numbers, as in a 0/1 has_id, say no more than two categories would."""
+    given = ~column.missing()
+    if column.categories is None and len(np.unique(column.values[given])) > 2:
+        advice = "; drop the column, or list it as categorical"
+        column.refuse(given, "a quantity, not ids that recur", advice)
 
 
 def _refuse_free_text(column: Column) -> None:
