@@ -239,6 +239,11 @@ def test_a_download_that_was_cut_short(read):
             read(whole[:size], "file.csv.gz")
 
 
+def test_json_keys_that_differ_in_case_are_not_read_as_empty(save):
+    with pytest.raises(ValueError, match="differ only in case"):
+        read_file(save('{"x": 1, "X": 2}\n', "file.jsonl"))
+
+
 def test_json_lines_may_have_many_keys_and_no_date_is_guessed(save):
     row = {f"x{k}": k for k in range(300)} | {"day": "01-02-2024"}
     cells = read_file(save(json.dumps(row), "file.jsonl"))

@@ -32,6 +32,14 @@ def test_a_file_counts_by_the_columns_that_are_read(name, tmp_path, small_machin
     assert Table.from_file(path, "action", drop=["x1", "x2", "x3"]).length == ROWS
 
 
+def test_a_text_counts_by_its_length(tmp_path, small_machine):
+    rows = f"SELECT 1 AS x, repeat('a', 100) AS words, range % 2 AS label FROM range({ROWS})"
+    duckdb.connect().execute(f"COPY ({rows}) TO '{(path := tmp_path / 'file.parquet')}'")
+    with pytest.raises(ValueError, match="2,000 rows of 3 columns would need"):
+        Table.from_file(path)
+    assert Table.from_file(path, drop=["words"]).length == ROWS
+
+
 def test_columns_in_memory_and_their_expansion(small_machine):
     numbers, action = {f"x{k}": np.ones(ROWS) for k in range(11)}, np.arange(ROWS) % 100
     with pytest.raises(ValueError, match="2,000 rows of 11 columns would need"):

@@ -19,6 +19,7 @@ SETTINGS: dict[str, Any] = {
 }
 #: The most that a file is expected to grow by in memory, if it is plain text and if it is not.
 TEXT_GROWTH, PACKED_GROWTH = 50, 100_000
+NUMBERS = {"DOUBLE", "FLOAT", "BIGINT", "INTEGER", "SMALLINT", "TINYINT", "UTINYINT", "BOOLEAN"}
 
 
 @contextmanager
@@ -54,14 +55,21 @@ def fetch(table: Any, path: Path) -> list[np.ndarray]:
     """The columns of a relation over `path`. Its rows are counted first, if they may not fit."""
     growth = PACKED_GROWTH if is_gzipped(path) or is_parquet(path) else TEXT_GROWTH
     if growth * path.stat().st_size > memory_limit():
-        [(rows,)], sample = table.count("*").fetchall(), table.limit(100).fetchnumpy()
+        [(rows,)] = table.count("*").fetchall()
         check_memory(
             str(path),
-            f"{rows:,} rows of {len(sample):,} columns",
-            rows * sum(map(_cell_size, sample.values())),
+            f"{rows:,} rows of {len(table.columns):,} columns",
+            rows * _row_size(table),
             "drop columns, or use a part of the rows",
         )
     return list(table.fetchnumpy().values())
+
+
+def _row_size(table: Any) -> float:
+    """The mean bytes of the first rows. Numbers need no look, which is slow in a wide table."""
+    others = [f"#{place}" for place, kind in enumerate(table.types, 1) if str(kind) not in NUMBERS]
+    sample = table.project(", ".join(others)).limit(100).fetchnumpy() if others else {}
+    return 8 * (len(table.columns) - len(others)) + sum(map(_cell_size, sample.values()))
 
 
 def _cell_size(cells: np.ndarray) -> float:

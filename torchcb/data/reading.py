@@ -37,9 +37,8 @@ def read_file(
             names = choose((layout := Layout.of(path)).names)
             cells = read_delimited(database, path, layout, names)
         else:
-            kinds = dict(zip(table.columns, map(str, table.types), strict=True))
-            names = choose(list(kinds))
-            cells = fetch(table.project(", ".join(_cell(n, kinds[n]) for n in names)), path)
+            names = choose(table.columns)
+            cells = fetch(_chosen(table, names), path)
     columns = without_blank_rows(dict(zip(names, cells, strict=True)))
     if not len(columns[names[0]]):
         raise ValueError(f"{path}: it has a header, but no rows")
@@ -94,8 +93,20 @@ def _typed_table(database: Any, path: Path) -> Any:
         compression = "gzip" if is_gzipped(path) else "uncompressed"
         read = partial(database.read_json, literal(path), compression=compression, **JSON)
         found = read()  # every use of this one would go through the whole file for its types
-        return read(columns=dict(zip(found.columns, map(str, found.types), strict=True)))
+        return read(columns=_kinds(found))
     return None
+
+
+def _kinds(table: Any) -> dict[str, str]:
+    return dict(zip(table.columns, map(str, table.types), strict=True))
+
+
+def _chosen(table: Any, names: list[str]) -> Any:
+    """Only these columns. Naming thousands would take longer than reading them."""
+    kinds = _kinds(table)
+    if names == list(kinds) and "JSON" not in kinds.values():
+        return table
+    return table.project(", ".join(_cell(name, kinds[name]) for name in names))
 
 
 def _cell(name: str, kind: str) -> str:
