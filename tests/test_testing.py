@@ -34,7 +34,11 @@ class Restless(Means):
 class Forgetful(Means):
     def __init__(self, spec):
         Oracle.__init__(self, spec)
-        self.means = torch.zeros(spec.actions)
+        self.kept = [torch.zeros(spec.actions)]  # a list is not saved
+
+    @property
+    def means(self):
+        return self.kept[0]
 
 
 class Leaky(Means):

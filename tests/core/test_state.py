@@ -1,7 +1,8 @@
+import numpy as np
 import pytest
 import torch
 
-from torchcb import SquareCB
+from torchcb import Oracle, SquareCB, load, save
 from torchcb.envs import Linear
 from torchcb.oracles import MLP, Neural, Ridge
 
@@ -68,3 +69,45 @@ def test_an_optimizer_continues_from_the_numbers_in_its_groups(play):
     for each in (agent, other):
         play(each, ENV, 40, start=20)
     torch.testing.assert_close(agent.state_dict(), other.state_dict(), rtol=0, atol=0)
+
+
+class Unregistered(Oracle):
+    def __init__(self, spec, step=0.1):
+        super().__init__(spec)
+        self.step, self.seen, self.best = step, 0, None
+        self.sums, self.counts = torch.zeros(3), np.ones(3)
+        self.bias = torch.zeros(3, requires_grad=True)
+        self.descent = torch.optim.SGD([self.bias], lr=0.01)
+
+    def forward(self, context):
+        means = self.sums / torch.from_numpy(self.counts) + self.bias * self.seen
+        return (self.step * means + (self.best or 0)).expand(len(context), -1)
+
+    def update(self, context, action, reward):
+        self.seen, self.best = self.seen + len(context), max(self.best or 0, reward.numpy().max())
+        self.sums.index_add_(0, action, reward)
+        np.add.at(self.counts, action.numpy(), 1)
+        self.descent.zero_grad()
+        (self.bias[action] - reward).square().mean().backward()
+        self.descent.step()
+
+
+def test_a_users_plain_attributes_are_saved(play, tmp_path):
+    play(agent := SquareCB(Unregistered(ENV.spec)), ENV, 30)
+    save(agent, tmp_path / "agent.pt")
+    other = load(tmp_path / "agent.pt", module=Unregistered(ENV.spec))
+    for each in (agent, other):
+        play(each, ENV, 60, start=30)
+    x = torch.ones(1, 4)
+    assert (other.oracle.seen, other.oracle.counts.sum()) == (60, 63)
+    assert torch.equal(other.probs(x), agent.probs(x))
+
+
+def test_a_users_settings_stay_and_a_failed_load_changes_no_attribute(play, unchanged):
+    play(agent := SquareCB(Unregistered(ENV.spec)), ENV, 30)
+    other, state = SquareCB(Unregistered(ENV.spec, step=0.2)), agent.state_dict()
+    with unchanged(other), pytest.raises(ValueError, match="extra"):
+        other.load_state_dict(state | {"extra": torch.ones(1)})
+    assert other.oracle.seen == 0
+    other.load_state_dict(state)
+    assert (other.oracle.seen, other.oracle.step) == (30, 0.2)

@@ -38,7 +38,6 @@ class RegressionAgent(Agent):
         self.oracle = oracle
         self.rewards = RewardScale(half_life=oracle.half_life)
         # A user's subclass runs in a fork of the global generator, and its output is checked.
-        self._built_in = type(self).__module__.startswith("torchcb.")
         self.needs_fork = not (self._built_in and oracle.self_contained)
 
     def explore(self, predictions: Tensor, context: Context) -> Tensor:

@@ -2,11 +2,14 @@
 
 import copy
 from collections.abc import Callable, Mapping
+from numbers import Real
 from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
+
+from torchcb.core import loose
 
 PLAIN = {int, float, bool, str, type(None)}
 
@@ -34,8 +37,16 @@ class Stateful(nn.Module):
     """A module that continues exactly from its `state_dict`, a flat dict of tensors.
 
     Besides parameters and buffers, that holds registered numbers and every attribute that is
-    an optimizer or a generator. Loading copies, and is all or nothing.
+    an optimizer or a generator. In a user's class it also holds every attribute that is a tensor
+    or an array, or a number that has changed. Loading copies, and is all or nothing.
     """
+
+    _built_in = True
+    _moved: frozenset[str] = frozenset()
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        cls._built_in = cls.__module__.startswith("torchcb.")
 
     def __init__(self) -> None:
         super().__init__()
@@ -43,6 +54,8 @@ class Stateful(nn.Module):
         self._resizable: list[str] = []
 
     def __setattr__(self, name: str, value: Any) -> None:
+        if not self._built_in and isinstance(value, Real) and self._changes(name, value):
+            self.__dict__["_moved"] = self._moved | {name}
         # Counters change on every call, and nn.Module's checks cost more than a tensor operation.
         if type(value) in PLAIN and name in self.__dict__:
             self.__dict__[name] = value
@@ -65,15 +78,33 @@ class Stateful(nn.Module):
         self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False
     ) -> Any:
         before = copy.deepcopy(self.state_dict())
+        attributes = [(vars(module), dict(vars(module))) for module in self.modules()]
         try:
             return super().load_state_dict(state_dict, strict, assign)
         except Exception as error:
+            for now, then in attributes:
+                now.clear()
+                now.update(then)
             super().load_state_dict(before)
             cause = " ".join(str(error).split())
             raise ValueError(f"state_dict: does not fit this module. {cause}") from error
 
     def _attributes(self, kind: type) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if isinstance(value, kind)}
+
+    def _changes(self, name: str, number: Real) -> bool:
+        """Whether this replaces another number, or None. One that never does is a setting."""
+        before = self.__dict__.get(name, number)
+        return (before is None or isinstance(before, Real)) and bool(before != number)
+
+    def _loose(self) -> dict[str, Any]:
+        """The state in a user's plain attributes."""
+        moved = self._moved.difference(self._numbers, ["training"])
+        return {
+            name: value
+            for name, value in vars(self).items()
+            if loose.is_array(value) or (name in moved and isinstance(value, Real))
+        }
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
@@ -84,6 +115,9 @@ class Stateful(nn.Module):
         for name, optimizer in self._attributes(Optimizer).items():
             for key, value in _flatten(optimizer).items():
                 destination[f"{prefix}{name}.{key}"] = value
+        for name, value in () if self._built_in else self._loose().items():
+            kind, packed = loose.pack(value)
+            destination[f"{prefix}{loose.PREFIX}{name}.{kind}"] = packed
 
     def _load_from_state_dict(
         self, state: dict[str, Any], prefix: str, meta: Any, strict: bool, missing: list, *rest: Any
@@ -103,6 +137,10 @@ class Stateful(nn.Module):
                 _restore(optimizer, {key.removeprefix(start): state.pop(key) for key in keys})
             else:
                 missing.append(prefix + name)
+        for key in [key for key in state if key.startswith(prefix + loose.PREFIX)]:
+            name, kind = key.split(".")[-2:]
+            self.__dict__[name] = loose.unpack(kind, state.pop(key), self.__dict__.get(name))
+            self.__dict__["_moved"] = self._moved | {name}
         for name in self._resizable:
             if prefix + name in state:
                 device = getattr(self, name).device
