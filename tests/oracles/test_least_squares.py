@@ -1,3 +1,5 @@
+import math
+
 import pytest
 import torch
 
@@ -45,10 +47,10 @@ def test_each_model_is_refitted_in_its_turn(stream):
     assert_same_fit(fit, whole, torch.eye(2).double())
 
 
-@pytest.mark.parametrize("bad", [1e200, float("nan")])
+@pytest.mark.parametrize(("column", "bad"), [(0, 1e200), (0, math.nan), (-1, math.inf)])
 @pytest.mark.parametrize(("features", "size"), [(2, 1), (2, 3), (120, 3)])
-def test_one_refused_row_keeps_its_whole_batch_out(features, size, bad, unchanged):
-    fit, x = LeastSquares(features, models=3), torch.ones(size, features, dtype=torch.float64)
-    x[-1, 0] = bad
+def test_one_refused_row_keeps_its_whole_batch_out(features, size, bad, column, unchanged):
+    fit, rows = LeastSquares(features, models=3), torch.ones(size, features + 1).double()
+    rows[-1, column] = bad
     with unchanged(fit), pytest.raises(ValueError, match="x: expected numbers whose squares"):
-        fit.add(x, torch.ones(size, 1), model=torch.arange(size))
+        fit.add(rows, model=torch.arange(size))

@@ -17,6 +17,8 @@ from torchcb.oracles.forgetting import check_half_life, recency
 JITTER = 1e-12
 #: Absorbing a row magnifies rounding by the root of its leverage. More than this needs a refit.
 MAX_LEVERAGE = 1e6
+#: Numbers up to this size can be squared and added up. Only a refit can tell for larger ones.
+MODEST = 1e100
 #: From this many features on, a refit costs far more than the calls around it.
 WIDE = 100
 
@@ -124,7 +126,7 @@ class LeastSquares(Float64):
         if rows.shape[0] == 1:
             return 1
         # Rows that a refit might refuse go to it together, so that none of them is learned.
-        return self.features // 4 if self.features >= WIDE and rows.norm() < 1e100 else 0
+        return self.features // 4 if self.features >= WIDE and rows.norm() < MODEST else 0
 
     def _add_and_forget(
         self, rows: Tensor, model: Tensor | None, jitter: float, rounds: Tensor | None, life: float
@@ -178,7 +180,7 @@ class LeastSquares(Float64):
         across = whitened.t()
         overlap = torch.mm(whitened, across)  # x V^-1 x'
         leverage: Any = (overlap if rows.shape[0] == 1 else overlap.trace()).item()
-        if not leverage < MAX_LEVERAGE:
+        if not leverage < MAX_LEVERAGE or not math.hypot(*error.tolist()[0]) < MODEST:
             return False
         information = math.log1p(leverage)
         if rows.shape[0] > 1:  # some rotation of the rows has no overlap, so each stands alone
