@@ -97,3 +97,16 @@ def test_a_model_too_large_is_refused_with_its_size():
 )
 def test_it_conforms(spec, vaw):
     check_oracle(lambda spec: Ridge(spec, vaw=vaw), spec)
+
+
+def test_huge_duplicate_action_features_keep_their_leverage(stream):
+    oracle, x = Ridge(Spec(2, None, 2)), torch.randn(40, 2, generator=stream).double()
+    prices = torch.rand(40, 8, 1, generator=stream).double() + 1
+    prices *= torch.logspace(6, 12, 40).view(-1, 1, 1)
+    context = Context(x, prices.expand(-1, -1, 2))
+    for row in context.split(1):
+        oracle.update(row, torch.tensor([0]), torch.ones(1))
+    last = context[-1:]
+    products = np.einsum("bi,bkj->kij", with_one(last.x), with_one(last.action_features))
+    expected = oracle.fit.leverage(torch.from_numpy(products).flatten(1)).T
+    torch.testing.assert_close(oracle.leverage(last), expected, rtol=1e-5, atol=0)

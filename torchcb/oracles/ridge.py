@@ -1,8 +1,6 @@
 """Online ridge regression."""
 
 import math
-from collections.abc import Iterator
-from itertools import starmap
 
 import torch
 from torch import Tensor
@@ -11,8 +9,11 @@ from torch.nn.functional import pad
 from torchcb.core import Context, Part, Spec, pick
 from torchcb.oracles.base import Oracle, require_scorable
 from torchcb.oracles.least_squares import LeastSquares
-from torchcb.oracles.pairs import in_tiles
+from torchcb.oracles.pairs import in_tiles, joined
 from torchcb.oracles.scales import RewardScale
+
+#: A sum this many times smaller than its terms still has about six digits.
+CANCELLATION = 1e10
 
 
 class Ridge(Oracle):
@@ -61,8 +62,8 @@ class Ridge(Oracle):
             offsets = torch.mm(weights, _inputs(context).t()).t()
         else:
             weights = weights.view(self.spec.size + 1, -1)
-            tiles = _tiles(context, self.spec.action_features)
-            offsets = torch.cat([torch.bmm(a, (x @ weights)[..., None])[..., 0] for x, a in tiles])
+            tiles = map(_factors, in_tiles(context, self.spec.action_features))
+            offsets = joined([torch.bmm(a, (x @ weights)[..., None])[..., 0] for x, a in tiles])
         if self.vaw:
             offsets /= 1 + self.leverage(context)
         return offsets.add_(middle)
@@ -85,16 +86,11 @@ class Ridge(Oracle):
         """(B, K) phi' V^-1 phi, for each action's features phi."""
         if context.action_features is None:
             return self.fit.leverage(_inputs(context))
-        size, actions, columns = context.action_features.shape
-        if not self.spec.size or columns >= self.spec.size * actions:
-            tiles = starmap(_products, _tiles(context, self.fit.features))
-            return torch.cat([self.fit.leverage(tile) for tile in tiles]).view(size, actions)
-        # A round's x leaves a small quadratic form in (a, 1), which serves all its actions.
-        root, leverages = self.fit.root.view(self.spec.size + 1, -1), []
-        for x, a in _tiles(context, columns + root.shape[1] // (8 * actions)):
-            half = (x @ root).view(len(x), columns + 1, self.fit.features)
-            leverages.append(torch.linalg.vecdot(a @ (half @ half.mT), a).clamp_min_(0))
-        return torch.cat(leverages)
+        _, actions, columns = context.action_features.shape
+        if columns >= self.spec.size * actions:
+            return self._leverage_by_products(context)
+        tiles = in_tiles(context, columns + (columns + 1) * self.fit.features // (8 * actions))
+        return joined([self._leverage_by_form(tile) for tile in tiles])
 
     def width(self, context: Context) -> Tensor:
         """The root of the leverage, times the span of the rewards."""
@@ -123,6 +119,23 @@ class Ridge(Oracle):
         weights = self.fit.models * self.fit.features
         return self.penalty + weights / 4 * math.log1p(horizon / self.penalty)
 
+    def _leverage_by_products(self, context: Context) -> Tensor:
+        tiles = map(_factors, in_tiles(context, self.fit.features))
+        return joined([self.fit.leverage(_products(x, a)).view(a.shape[:2]) for x, a in tiles])
+
+    def _leverage_by_form(self, context: Context) -> Tensor:
+        """A round's x leaves a small quadratic form in (a, 1), which serves all its actions."""
+        x, a = _factors(context)
+        half = torch.mm(x, self.fit.root.view(x.shape[1], -1))
+        half = half.view(len(x), a.shape[2], self.fit.features)
+        form = torch.bmm(half, half.mT)
+        leverage = torch.bmm(a, form).mul_(a).sum(2)
+        terms = torch.bmm(a.square_(), form.diagonal(dim1=1, dim2=2).unsqueeze(2)).squeeze(2)
+        # Huge collinear features give terms that cancel and leave only their rounding.
+        if terms.gt_(leverage * CANCELLATION).any():
+            return self._leverage_by_products(context)
+        return leverage
+
 
 def _with_one(features: Tensor) -> Tensor:
     return pad(features, (0, 1), value=1).double()
@@ -135,11 +148,10 @@ def _inputs(context: Context) -> Tensor:
     return _with_one(context.x.flatten(1))
 
 
-def _tiles(context: Context, width: int) -> Iterator[tuple[Tensor, Tensor]]:
-    """(x, 1) and each action's (a, 1), for a few rounds at a time."""
-    for tile in in_tiles(context, width):
-        assert tile.action_features is not None
-        yield _inputs(tile), _with_one(tile.action_features)
+def _factors(context: Context) -> tuple[Tensor, Tensor]:
+    """(x, 1) and each action's (a, 1)."""
+    assert context.action_features is not None
+    return _inputs(context), _with_one(context.action_features)
 
 
 def _products(x: Tensor, actions: Tensor) -> Tensor:
