@@ -189,3 +189,18 @@ def test_the_mlp_beats_ridge_where_means_are_not_linear(play):
         play(SquareCB(oracle(env.spec)), env, 1500, batch_size=25)[-500:] for oracle in (MLP, Ridge)
     )
     assert mlp.sum() < 0.5 * ridge.sum()
+
+
+def test_a_decision_keeps_its_predictions_where_the_module_returns_its_weights():
+    class Means(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.means = nn.Parameter(torch.zeros(3, dtype=torch.float64))
+
+        def forward(self, x):
+            return self.means.expand(len(x), -1)
+
+    agent = SquareCB(Neural(module := Means()))
+    agent.learn(decision := agent.act(torch.ones(4, 2)), torch.arange(4.0))
+    assert module.means.any()
+    assert not decision.extras["predictions"].any()

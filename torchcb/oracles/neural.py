@@ -236,7 +236,7 @@ class Neural(Oracle):
         return 256
 
     def _means(self, outputs: Tensor) -> Tensor:
-        outputs = outputs.double()
+        outputs = outputs.to(torch.float64, copy=True)  # they may be a view of the weights
         if self.loss == "log":
             outputs = outputs.sigmoid()
         if self.rescale and self.rewards.low <= self.rewards.high:
