@@ -82,3 +82,13 @@ def test_a_cast_to_float32_changes_nothing(stream, unchanged):
 def test_bad_settings_are_refused(name, value):
     with pytest.raises(ValueError, match=f"{name}: "):
         Kernel(**{"spec": Spec(2, 3), name: value})
+
+
+def test_it_takes_features_that_carry_gradients(stream):
+    x = torch.randn(30, 2, generator=stream)
+    contexts, widths = (Context(x), Context(x.clone().requires_grad_())), []
+    for context in contexts:
+        oracle = Kernel(Spec(2, 3))
+        oracle.update(context, torch.arange(30) % 3, x[:, 0])
+        widths.append(oracle.width(context))
+    assert torch.equal(*widths)

@@ -87,3 +87,9 @@ def test_a_members_bad_answer_is_named_and_changes_nothing(fault, play, unchange
     for call in (lambda: agent.act(torch.eye(4)), lambda: agent.learn(decision, torch.ones(4))):
         with unchanged(agent), pytest.raises(ValueError, match="Noisy's predictions: expected"):
             call()
+
+
+def test_a_kernel_of_another_spec_refuses_the_rows_whole(unchanged):
+    mixture = Mixture(Spec(2, 3), [Kernel(Spec(2, 2))])
+    with unchanged(mixture), pytest.raises(ValueError, match="action: expected"):
+        mixture.update(Context(torch.eye(3, 2)), torch.arange(3), torch.arange(3.0))

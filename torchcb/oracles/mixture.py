@@ -142,6 +142,8 @@ class Mixture(Oracle):
         # Those that may fail go first, so that the others have yet to learn if one does.
         for index, oracle in sorted(enumerate(self.oracles), key=lambda pair: _safety(pair[1])):
             if type(oracle) is Kernel:
+                if oracle.spec != self.spec:
+                    oracle.check_feedback(context, action, reward)
                 means[index] = oracle.absorb(context, action, reward)
             else:
                 means[index] = self._played(oracle, context, action)

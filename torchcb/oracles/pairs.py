@@ -13,11 +13,12 @@ TILE = 2**20
 def parts(context: Context, action: Tensor | None = None) -> tuple[Tensor, Tensor | None]:
     """x (B, d), and the features of each action (B, K, d') or of one (B, 1, d'), in float64."""
     x = context.round.new_empty(len(context), 0) if context.x is None else context.x.flatten(1)
+    x = x.detach().double()
     if (features := context.action_features) is None:
-        return x.double(), None
+        return x, None
     if action is not None:
         features = pick(features, action).unsqueeze(1)
-    return x.double(), features.double()
+    return x, features.detach().double()
 
 
 def pair(x: Tensor, features: Tensor | None) -> Tensor:
