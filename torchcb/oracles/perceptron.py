@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import embedding
 
 from torchcb.core import Spec, pick
 from torchcb.oracles.pairs import pair, z_scores
@@ -62,8 +63,9 @@ class Perceptron(nn.Module):
                 return last(hidden).flatten()
             if last.out_features <= FEW:
                 return pick(last(hidden), action)
-            weights, bias = last.weight.index_select(0, action), last.bias.index_select(0, action)
-            return torch.linalg.vecdot(hidden, weights) + bias
+            # Unlike indexing, an embedding adds up its gradients in a fixed order on any device.
+            weights, bias = embedding(action, last.weight), embedding(action, last.bias[:, None])
+            return torch.linalg.vecdot(hidden, weights) + bias[:, 0]
 
     def embed(self, x: Tensor, features: Tensor | None, training: bool = False) -> Tensor:
         """What goes into the last layer."""

@@ -60,7 +60,7 @@ class Tally(Float64):
         offers, plays, totals = self.records.new_zeros(3, len(self.keys))
         offers.index_add_(0, places.flatten(), shown.flatten().double())
         plays.index_add_(0, chosen, torch.ones_like(surprise))
-        totals.index_add_(0, chosen, surprise)
+        totals.index_put_((chosen,), surprise, accumulate=True)  # on CUDA, in a fixed order
         offered, played, recent = self.records.unbind(1)
         # An action's play number t counts in proportion to t^2, since the predictions improve.
         share = 1 - (played / (played + plays).clamp_min(1)) ** 3
