@@ -241,6 +241,14 @@ def test_a_warm_start_reaches_the_first_plan_and_comes_before_any_round():
         agent.warm_start(action_features=SETS)
 
 
+def test_a_warm_start_in_inference_mode_leaves_it_able_to_act():
+    agent, twin = Reduction(SPEC), Reduction(SPEC)
+    with torch.inference_mode():
+        agent.warm_start(action_features=SETS)
+    twin.warm_start(action_features=SETS)
+    assert torch.equal(*(one.act(action_features=SETS[:1]).probs for one in (agent, twin)))
+
+
 @pytest.mark.parametrize("learner", ["thompson", "elimination"])
 def test_a_batch_s_rewards_change_no_action_in_it(learner):
     agent = BatchedReduction(SPEC, learner, net=NET)

@@ -109,11 +109,12 @@ class SetReduction(BaseReduction):
         """Estimate g on contexts that have no rewards, before the first round."""
         if self.rounds or not self.estimates_g:
             raise ValueError("warm_start: expected an agent that estimates g and has not yet acted")
-        context = self._context(x, action_features, mask, None)
-        self._best_actions(context)
-        self._store(context)
-        self.arm_set.refresh()
-        self.begin(self.arm_set, self.batch_after(0))
+        with self._isolated("act", self.rounds):
+            context = self._context(x, action_features, mask, None)
+            self._best_actions(context)
+            self._store(context)
+            self.arm_set.refresh()
+            self.begin(self.arm_set, self.batch_after(0))
 
     def batch_after(self, rewards: int) -> int | None:
         """How long a plan made after that many rewards must last, if that is fixed."""
