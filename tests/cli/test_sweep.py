@@ -84,6 +84,19 @@ def test_a_yaml_file_labels_its_entries_and_their_own_values_win():
     assert (row["env.features"], row["env.noise"], row["oracle.penalty"]) == (7, 0.25, 5)
 
 
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("\ufeffsettings:\n  a: {agent: LinUCB}\n  a: {agent: Uniform}", "got a again in line 3"),
+        ("oracle.penalty: [1, 2]", "oracle.penalty under grid"),
+    ],
+)
+def test_no_line_of_a_yaml_file_is_passed_over(text, message, capsys):
+    Path("sweep.yaml").write_text(text, "utf-8")
+    assert main(["sweep", "--config", "sweep.yaml", *QUICK]) == 1
+    assert message in capsys.readouterr().err
+
+
 def test_a_refused_sweep_leaves_no_folder_of_its_own():
     assert main(["sweep", "--env", "Linear", "--seeds", "0"]) == 1
     assert not list(Path().glob("runs/*"))

@@ -208,6 +208,7 @@ CONFIG = "env: Linear\nbatch_size: 2\noracle:\n  class_path: MLP\n  init_args: {
         CONFIG.replace("0.02", "2e-2").replace(": ", ":\t"),
         CONFIG.replace("batch_size", "batch-size"),
         "env: Linear\nbatch_size: 2\noracle: MLP\noracle.lr: 2e-2",
+        CONFIG.replace("{", "{<<: {lr: 1}, "),
         "oracle.lr: 0.02\noracle: MLP\nenv: Linear\nbatch_size: 2",
     ],
 )
@@ -222,6 +223,8 @@ def test_a_config_as_people_save_it(text):
     [
         (CONFIG.replace("  ", "\t"), r"c\.yaml: expected spaces .* tab .* line 4"),
         ("", r"c\.yaml: expected lines of"),
+        (CONFIG + "env: Linear", r"c\.yaml: expected each key once, got env again in line 6"),
+        (CONFIG.replace("{", "{lr: 1, "), "got lr again in line 5"),
         ("- rounds", r"c\.yaml: expected lines of"),
         ("label: no", r"^label: expected text \(in YAML, put it in quotes\)"),
         ("oracle: {class_path: MLP, lr: 1}", "oracle: expected its options under init_args"),

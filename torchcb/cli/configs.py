@@ -3,6 +3,7 @@
 import json
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import yaml
 from jsonargparse import get_loader
@@ -27,7 +28,8 @@ def with_configs_read(arguments: list[str]) -> list[str]:
 
 def _read(path: Path) -> Iterator[str]:
     try:
-        options = get_loader("yaml")(path.read_text("utf-8-sig"))
+        options = get_loader("yaml")(text := path.read_text("utf-8-sig"))
+        yaml.compose(text.expandtabs(), _KeysOnce)  # this loader, unlike that one, takes no tabs
     except OSError as error:
         raise ValueError(f"--config: {path}: {error.strerror}") from None
     except (yaml.YAMLError, ValueError) as error:
@@ -41,3 +43,16 @@ def _read(path: Path) -> Iterator[str]:
     yield f"--config={json.dumps(options)}"
     for name, value in dotted.items():
         yield f"--{name}={value if isinstance(value, str) else json.dumps(value)}"
+
+
+class _KeysOnce(yaml.SafeLoader):
+    """Refuses a repeated key, of which PyYAML would keep the last value without a word."""
+
+    def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
+        node, seen = super().compose_mapping_node(anchor), set()
+        for key, _ in node.value:
+            if (name := str(key.value)) in seen:
+                line = key.start_mark.line + 1
+                raise ValueError(f"expected each key once, got {name} again in line {line}")
+            seen.add(name)
+        return node

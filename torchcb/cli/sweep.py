@@ -16,6 +16,8 @@ from torchcb import catalogue, oracles
 from torchcb.agents import SquareCB
 from torchcb.cli import train
 from torchcb.cli.components import PlainHelp, plain
+from torchcb.cli.configs import with_configs_read
+from torchcb.cli.options import add_table_options
 from torchcb.core.checks import check_choice
 from torchcb.training import SweepError, sweep
 from torchcb.training.building import takes
@@ -59,7 +61,7 @@ def make_parser() -> ArgumentParser:
     add("--workers", type=int, metavar="N", help="runs at once; by default, one for each core")
     add("--device", default="auto", help="cpu or cuda; auto picks CUDA when present")
     add("--ray", metavar="ADDRESS", help="play on this Ray cluster; auto finds this machine's")
-    train.add_table_options(parser, nargs="+", type=str, default=[])
+    add_table_options(parser, nargs="+", type=str, default=[])
 
     add = parser.add_argument_group("For a YAML file").add_argument
     entries: Options = {"type": dict[str, Options], "default": {}, "metavar": "DICT"}
@@ -72,6 +74,9 @@ def make_parser() -> ArgumentParser:
 def main(arguments: list[str]) -> None:
     sys.path.insert(0, str(Path.cwd()))
     arguments, flags = split_grid(arguments)
+    arguments, stray = split_grid(with_configs_read(arguments))
+    if stray:
+        raise ValueError(f"--config: expected {min(stray)} under grid or in an entry, not alone")
     try:
         options = make_parser().parse_args(arguments)
     except ArgumentError as error:
