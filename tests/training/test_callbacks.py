@@ -9,6 +9,11 @@ from torchcb.oracles import MLP, Ridge
 from torchcb.training import ActionDistribution, Monitor, OracleLoss
 
 
+class Pairs(Callback):
+    def on_train_batch_end(self, trainer, module, *_):
+        trainer.logger.experiment.add_scalars("pair", {"a": 1, "b": 2}, module.stream.position)
+
+
 class Tape(Callback):
     def __init__(self):
         self.steps = []
@@ -160,3 +165,10 @@ def test_rows_that_wait_to_be_measured_survive_a_checkpoint(tmp_path, events, de
     for tag in ("exploration/actions", "exploration/entropy", "theory/lemma_2_bound"):
         assert resumed[tag] == whole[tag]
         assert [round for round, _ in whole[tag]] == [32, 60]
+
+
+def test_grouped_scalars_get_one_file_each(tmp_path, events):
+    env = Linear(4, 3)
+    train(SquareCB(Ridge(env.spec)), env, 3, tmp_path, device="cpu", callbacks=[Pairs()])
+    assert len(list(tmp_path.glob("pair_*/*"))) == 2
+    assert events(tmp_path / "pair_b")["pair"] == [(1, 2), (2, 2), (3, 2)]

@@ -28,7 +28,8 @@ class EventWriter(SummaryWriter):
         self._events.add_event(Event(session_log=SessionLog(status="START")), first_round)
 
     def _get_file_writer(self) -> FileWriter:
-        self.file_writer, self.all_writers = self._events, {self.log_dir: self._events}  # type: ignore[assignment]
+        if self.all_writers is None:  # add_scalars keeps its own writers there, to use and close
+            self.file_writer, self.all_writers = self._events, {self.log_dir: self._events}  # type: ignore[assignment]
         return self._events
 
 
