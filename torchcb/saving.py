@@ -1,5 +1,6 @@
 """Save an agent to a file, and load it anywhere."""
 
+import glob
 import zipfile
 from dataclasses import asdict
 from os import PathLike
@@ -35,7 +36,13 @@ def load(path: str | PathLike[str], module: nn.Module | None = None, **own: Any)
         module: A new instance of your own network, oracle or agent. The state is loaded into it.
         own: Your other parts, by the name of the argument that took each: `gamma=schedule`.
     """
-    saved = read(Path(path).expanduser())
+    return rebuild(read(Path(path).expanduser()), path, module, own)
+
+
+def rebuild(
+    saved: dict[str, Any], path: str | PathLike[str], module: nn.Module | None, own: dict[str, Any]
+) -> Any:
+    """The agent in what `read` gave."""
     spare = [] if module is None else [module]
 
     def fill(name: str, gap: dict[str, Any]) -> Any:
@@ -65,7 +72,7 @@ def write(path: Path, agent: nn.Module, **more: Any) -> None:
     contents = {"format": FORMAT, "recipe": describe(agent), "state": agent.state_dict(), **more}
     if isinstance(schema := getattr(agent, "schema", None), Schema):
         contents["schema"] = asdict(schema)
-    remove_abandoned(path)
+    remove_abandoned(path.parent, glob.escape(path.name))
     with replacing(path) as file:
         _dump(contents, file)
         file.seek(0)
@@ -76,7 +83,8 @@ def write(path: Path, agent: nn.Module, **more: Any) -> None:
             )
 
 
-def read(path: Path) -> dict[str, Any]:
+def read(path: Path, previous: Path | None = None) -> dict[str, Any]:
+    """What `write` wrote. If the file is damaged, the error points to the `previous` one."""
     with path.open("rb") as file:
         try:
             _verify(file)
@@ -84,7 +92,10 @@ def read(path: Path) -> dict[str, Any]:
         except MemoryError:
             raise
         except Exception as error:
-            raise ValueError(f"path: {path} is damaged, or torchcb did not write it") from error
+            message = f"path: {path} is damaged, or torchcb did not write it"
+            if previous and previous.exists():
+                message += f"; to go back one checkpoint, rename {previous.name} to {path.name}"
+            raise ValueError(message) from error
     if not isinstance(saved, dict) or "format" not in saved:
         raise ValueError(f"path: torchcb did not write {path}")
     if saved["format"] not in range(1, FORMAT + 1):

@@ -79,7 +79,9 @@ def test_a_damaged_checkpoint_is_refused_and_the_one_before_resumes(damage, tmp_
     data[data.index(regret.numpy().tobytes())] ^= 1
     path.write_bytes(data if damage == "flipped" else path.read_bytes()[:-30])
     files = {path: path.read_bytes() for path in out.iterdir()}
-    with pytest.raises(ValueError, match=r"checkpoint\.pt is damaged.*\n.*previous\.checkpoint"):
+    with pytest.raises(
+        ValueError, match=r"checkpoint\.pt is damaged.* rename previous\.checkpoint"
+    ):
         run(out, resume=True)
     assert {path: path.read_bytes() for path in out.iterdir()} == files
     assert torchcb.load((out / "previous.checkpoint").replace(path)).learned == 50

@@ -1,12 +1,11 @@
 """Files that are replaced whole or not at all, locked folders, and short digests of data."""
 
-import glob
 import os
 import shutil
 import threading
 import zlib
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -33,11 +32,21 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
         partial.unlink(missing_ok=True)
 
 
-def remove_abandoned(path: Path) -> None:
-    """Delete what processes that were killed while `replacing` this file have left beside it."""
-    for partial in path.parent.glob(f".{glob.escape(path.name)}.*.partial"):
+def keep_previous(path: Path, previous: Path) -> None:
+    """Give a file a second name before it is replaced, if it exists and the disk has hard links."""
+    with suppress(OSError):
+        previous.unlink(missing_ok=True)
+        previous.hardlink_to(path)
+
+
+def remove_abandoned(folder: Path, pattern: str, locked: bool = False) -> None:
+    """Delete what processes have left that were killed while `replacing` files of this pattern.
+
+    Unless the caller has `locked` the folder, that of a process which may still run is spared.
+    """
+    for partial in folder.glob(f".{pattern}.*.partial"):
         process = partial.name.split(".")[-2].partition("-")[0]
-        if process.isdecimal() and not psutil.pid_exists(int(process)):
+        if locked or (process.isdecimal() and not psutil.pid_exists(int(process))):
             partial.unlink(missing_ok=True)
 
 

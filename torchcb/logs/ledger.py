@@ -6,7 +6,7 @@ import math
 import secrets
 import time
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from numbers import Integral
 from os import PathLike
 from pathlib import Path
@@ -21,7 +21,7 @@ from torchcb import saving
 from torchcb.agents import Agent
 from torchcb.core import Context, Decision
 from torchcb.core.checks import as_tensor, check_count, check_finite, check_number, check_shape
-from torchcb.core.files import locking, remove_abandoned
+from torchcb.core.files import keep_previous, locking, remove_abandoned
 from torchcb.core.inputs import build_context, check_context
 from torchcb.logs import journal
 from torchcb.logs.pending import Pending
@@ -106,12 +106,14 @@ class Ledger:
         if not (folder / CHECKPOINT).is_file():
             raise ValueError(f"folder: there is no ledger in {folder}")
         with _claim(folder) as claim:
-            saved = _read_checkpoint(folder)
-            agent = saving.load(folder / CHECKPOINT, module, **own)
+            saved = saving.read(folder / CHECKPOINT, folder / PREVIOUS)
+            if "ledger" not in saved:
+                raise ValueError(f"folder: {folder} holds an agent, but no ledger")
+            agent = saving.rebuild(saved, folder / CHECKPOINT, module, own)
             ledger = cls(agent, **saved["settings"])
             ledger.load_state_dict(saved["ledger"])
             ledger.folder = folder
-            remove_abandoned(folder / CHECKPOINT)
+            remove_abandoned(folder, CHECKPOINT, locked=True)
             if short_log:
                 ledger._logged = min(ledger._logged, journal.whole_lines(folder / LOG))
                 ledger.save()
@@ -202,10 +204,7 @@ class Ledger:
                 raise ValueError("folder: this ledger has none to save in")
             journal.write_at(self.folder / LOG, self._logged, sync=True)
             settings = {name: getattr(self, name) for name in SETTINGS}
-            path, previous = self.folder / CHECKPOINT, self.folder / PREVIOUS
-            previous.unlink(missing_ok=True)
-            with suppress(OSError):  # there is no checkpoint yet, or the disk has no links
-                previous.hardlink_to(path)
+            keep_previous(path := self.folder / CHECKPOINT, self.folder / PREVIOUS)
             saving.write(path, self.agent, settings=settings, ledger=self.state_dict())
             self._saved = time.monotonic()
 
@@ -304,19 +303,6 @@ def _claim(folder: Path) -> ExitStack:
     claim = ExitStack()
     claim.enter_context(locking(folder, f"folder: another ledger is open in {folder}"))
     return claim
-
-
-def _read_checkpoint(folder: Path) -> dict[str, Any]:
-    try:
-        saved = saving.read(folder / CHECKPOINT)
-    except ValueError as error:
-        if not (folder / PREVIOUS).exists():
-            raise
-        advice = f"to go back one checkpoint, rename {PREVIOUS} to {CHECKPOINT}"
-        raise ValueError(f"{error}; {advice}") from error
-    if "ledger" not in saved:
-        raise ValueError(f"folder: {folder} holds an agent, but no ledger")
-    return saved
 
 
 def _new_ids(count: int) -> list[str]:

@@ -4,15 +4,14 @@ import json
 import os
 import re
 from collections.abc import Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager
 from itertools import count
 from pathlib import Path
 from typing import Any
 
 import yaml
 
-from torchcb import saving
-from torchcb.core.files import locking, replacing
+from torchcb.core.files import locking, remove_abandoned, replacing
 from torchcb.training.events import PREFIX
 
 CHECKPOINT, CONFIG, CURVES, RESULT = "checkpoint.pt", "config.yaml", "curves.csv", "result.json"
@@ -51,6 +50,7 @@ class RunFolder:
 
     def __init__(self, path: Path) -> None:
         self.path, self.checkpoint, self.curves = path, path / CHECKPOINT, path / CURVES
+        self.previous = path / PREVIOUS
 
     @contextmanager
     def claimed(self, resume: bool) -> Iterator[None]:
@@ -61,24 +61,9 @@ class RunFolder:
                 raise ValueError(f"out: {self.path} holds a run; resume it, or name a new folder")
             if played and not self.checkpoint.exists():
                 raise ValueError(f"resume: {self.path} holds a run, but not its {CHECKPOINT}")
-            for name in (CHECKPOINT, CONFIG, RESULT):  # no other process can be writing them
-                for partial in self.path.glob(f".{name}.*.partial"):
-                    partial.unlink()
+            for name in (CHECKPOINT, CONFIG, RESULT):
+                remove_abandoned(self.path, name, locked=True)
             yield
-
-    def keep_previous(self) -> None:
-        """Give the checkpoint a second name before it is replaced, where hard links exist."""
-        with suppress(OSError):
-            (self.path / PREVIOUS).unlink(missing_ok=True)
-            (self.path / PREVIOUS).hardlink_to(self.checkpoint)
-
-    def read_checkpoint(self) -> dict[str, Any]:
-        try:
-            return saving.read(self.checkpoint)
-        except ValueError as error:
-            if (previous := self.path / PREVIOUS).exists():
-                error.add_note(f"For the one before it, rename {previous} to {CHECKPOINT}.")
-            raise
 
     def log_sizes(self) -> dict[str, int]:
         """The length of each log, once that much of it is safely on disk."""

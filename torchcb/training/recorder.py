@@ -13,7 +13,7 @@ from tqdm.auto import tqdm
 from torchcb import saving
 from torchcb.agents import RegressionAgent
 from torchcb.core import Decision, seeded
-from torchcb.core.files import naming
+from torchcb.core.files import keep_previous, naming
 from torchcb.training.dashboard import Dashboard
 from torchcb.training.folder import RunFolder
 from torchcb.training.module import BanditModule
@@ -73,7 +73,7 @@ class Recorder(Callback):
 
     def restore(self) -> None:
         """Go back to the checkpoint, if this is the run that wrote it."""
-        saved = self.folder.read_checkpoint()
+        saved = saving.read(self.folder.checkpoint, self.folder.previous)
         if "run" not in saved:
             raise ValueError(f"resume: {self.folder.checkpoint} holds an agent, but no run")
         run = saved["run"]
@@ -128,7 +128,7 @@ class Recorder(Callback):
             return
         self._flush()
         self._try_the_oracle()
-        self.folder.keep_previous()
+        keep_previous(self.folder.checkpoint, self.folder.previous)
         self.save()
 
     def _try_the_oracle(self) -> None:

@@ -13,6 +13,7 @@ from tqdm.auto import tqdm
 
 import torchcb
 from torchcb.core.checks import check_choice, check_count, check_seed
+from torchcb.core.files import remove_abandoned
 from torchcb.training.building import Maker
 from torchcb.training.folder import CHECKPOINT, locked, new_folder
 from torchcb.training.sweeps.board import write_board
@@ -146,8 +147,8 @@ def _complete(
     if (folder / INDEX).exists():
         read_index(folder)  # refuses to write over what this version cannot read
     (folder / RUNS).mkdir(exist_ok=True)
-    for torn in (*folder.glob(f".{INDEX}.*.partial"), *folder.glob(f"{RUNS}/.*.partial")):
-        torn.unlink()
+    remove_abandoned(folder, INDEX, locked=True)
+    remove_abandoned(folder / RUNS, "*", locked=True)
     write_index(folder, index)
     missing = [run for run, key in keys.items() if read_run(folder, key) is None]
     # Seed by seed, the time left is soon known, and a stopped sweep has every setting to show.
