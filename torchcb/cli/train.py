@@ -11,8 +11,6 @@ from typing import Any
 
 import yaml
 from jsonargparse import ArgumentError, ArgumentParser, Namespace
-from lightning.pytorch.callbacks import LambdaCallback
-from tqdm import tqdm
 
 from torchcb import oracles
 from torchcb.agents import Agent, SquareCB
@@ -24,6 +22,7 @@ from torchcb.envs import Environment, Table
 from torchcb.training import Result, train
 from torchcb.training.building import build, build_agent, takes
 from torchcb.training.folder import CHECKPOINT, CONFIG, new_folder
+from torchcb.training.recorder import Announcement
 from torchcb.training.run import pick_device
 from torchcb.training.stream import count_rounds
 
@@ -71,7 +70,7 @@ def main(arguments: list[str]) -> None:
             delay=options.delay,
             device=device,
             resume=options.resume,
-            callbacks=[LambdaCallback(on_train_start=lambda *_: tqdm.write(watch, sys.stderr))],
+            callbacks=[Announcement(watch)],
             checkpoint_every=options.checkpoint_every,
             progress=True,
             config=config,

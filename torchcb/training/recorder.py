@@ -146,6 +146,16 @@ class Recorder(Callback):
         self.module.refuse_changes(before, self.settings, place)
 
 
+class Announcement(Callback):
+    """Prints a text above the progress bar, once the run can no longer be refused."""
+
+    def __init__(self, text: str) -> None:
+        self.text = text
+
+    def on_train_start(self, *_: Any) -> None:
+        tqdm.write(self.text, sys.stderr)
+
+
 def _bar_style() -> dict[str, Any]:
     """A bar in a log file is redrawn seldom, since each redraw stays there."""
     return {"unit": " rounds", "miniters": 1, "mininterval": 0.1 if sys.stderr.isatty() else 10}
