@@ -8,8 +8,8 @@ from torch import nn
 
 import torchcb
 from torchcb import EXP4, Context, PolicyEpsilonGreedy, PolicyExploreFirst, Spec
-from torchcb.agents import LinearPolicies, PolicyClass, policies
-from torchcb.core import seeded
+from torchcb.agents import LinearPolicies, PolicyClass
+from torchcb.core import memory, seeded
 from torchcb.envs import Clicks, Linear, Nonlinear
 from torchcb.training import PolicyRegret
 
@@ -105,7 +105,7 @@ def test_a_policy_with_no_allowed_action_plays_uniformly():
 def test_tiles_change_nothing(monkeypatch, stream):
     rounds, linear = Linear(3, 4).draw(0, 50), LinearPolicies(Spec(3, 4), 9)
     weights, advice = torch.rand(50, 9, generator=stream).double(), linear(rounds.context)
-    monkeypatch.setattr(policies, "TILE", 300)
+    monkeypatch.setattr(memory, "TILE", 1200)
     mixed = linear.mix(rounds.context, weights)
     torch.testing.assert_close(mixed, torch.einsum("bn,bnk->bk", weights, advice))
     earned = linear.earnings(rounds.context, rounds.means.unsqueeze(2))[:, 0]
@@ -161,7 +161,7 @@ def test_policy_regret_over_part_of_a_run_is_not_reported(tmp_path):
 
 
 def test_many_actions_are_advised_on_a_few_rounds_at_a_time(monkeypatch):
-    monkeypatch.setattr(policies, "TILE", 10_000)
+    monkeypatch.setattr(memory, "TILE", 40_000)
     agent, sizes = EXP4(Spec(1, 1000), policies=4), []
     agent.policy_class.register_forward_hook(lambda *call: sizes.append(call[-1].numel()))
     agent.act(torch.ones(30, 1))

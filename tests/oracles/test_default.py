@@ -4,6 +4,7 @@ from sklearn.datasets import load_digits
 from torch.overrides import TorchFunctionMode
 
 from torchcb import Context, LinUCB, Spec, SquareCB, oracles
+from torchcb.core import memory
 from torchcb.envs import Linear, Table, Trap
 from torchcb.testing import check_oracle
 
@@ -165,7 +166,7 @@ def test_tiles_bound_the_memory_and_change_nothing(name, spec, monkeypatch, stre
     )
     oracle.update(context[:30], torch.arange(30) % 10, x[:30, 0])
     whole = oracle(context)
-    monkeypatch.setattr(oracles.pairs, "TILE", 5000)
+    monkeypatch.setattr(memory, "TILE", 5000)
     with LargestTensor() as largest:
         tiled = oracle(context)
     torch.testing.assert_close(tiled, whole, atol=1e-5, rtol=0)

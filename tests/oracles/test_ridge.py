@@ -3,7 +3,8 @@ import pytest
 import torch
 
 from torchcb import Context, Spec
-from torchcb.oracles import Ridge, pairs
+from torchcb.core import memory
+from torchcb.oracles import Ridge
 from torchcb.testing import check_oracle
 
 
@@ -38,7 +39,7 @@ def test_each_actions_model_is_a_direct_solve(stream, device):
 
 @pytest.mark.parametrize("columns", [3, 9])  # leverage is found one way for few, another for many
 def test_the_shared_model_is_a_direct_solve_on_products(columns, stream, device, monkeypatch):
-    monkeypatch.setattr(pairs, "TILE", 500)
+    monkeypatch.setattr(memory, "TILE", 500)
     x = torch.randn(90, 2, generator=stream)
     features = torch.randn(90, 4, columns, generator=stream)
     action, reward = torch.randint(4, (90,), generator=stream), torch.rand(90, generator=stream)

@@ -7,9 +7,10 @@ from torch import Tensor
 
 from torchcb.agents.base import Agent
 from torchcb.agents.classifiers import Enumeration
-from torchcb.agents.policies import TILE, PolicyClass, as_policy_class
+from torchcb.agents.policies import PolicyClass, as_policy_class
 from torchcb.core import Context, Decision, Spec
 from torchcb.core.checks import check_number
+from torchcb.core.memory import tile_rows
 from torchcb.oracles.base import require_scorable
 from torchcb.oracles.scales import RewardScale
 
@@ -53,7 +54,7 @@ class EXP4(Agent):
     def policy(self, context: Context) -> Tensor:
         gains = self.tally.gains(self.tally.rewards.high)
         # Under a mask each round has its own eta, and so its own N weights.
-        tiles = [context] if context.mask is None else context.split(4 * TILE // len(gains))
+        tiles = [context] if context.mask is None else context.split(tile_rows(len(gains)))
         return torch.cat([self._follow(tile, gains) for tile in tiles])
 
     def _follow(self, context: Context, gains: Tensor) -> Tensor:

@@ -10,6 +10,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import normalize
 
+from torchcb.core.checks import check_finite
+
 #: FastCB divides by the best action's predicted loss or reward, held to at least this.
 LEAST_LEVEL = 1e-3
 
@@ -87,6 +89,16 @@ def with_epsilon(probs: Tensor, epsilon: float | Tensor, mask: Tensor | None = N
 def greedy(scores: Tensor, mask: Tensor | None = None) -> Tensor:
     """All the probability on the best action, or in equal parts on tied ones."""
     return uniform(gaps(scores, mask) == 0)
+
+
+def greedy_(scores: Tensor, mask: Tensor | None) -> Tensor:
+    """`greedy` for (B, N, K) scores under a (B, K) mask, in place and so in far fewer passes."""
+    if mask is not None:
+        scores.masked_fill_(~mask.unsqueeze(1), -torch.inf)
+    best = scores.amax(2, keepdim=True)
+    check_finite("the context's scores", best)
+    # A matrix product may round the scores of equal actions differently.
+    return scores.ge_(best - 1e-13 * best.abs()).div_(scores.sum(2, keepdim=True))
 
 
 def uniform(mask: Tensor) -> Tensor:

@@ -8,16 +8,12 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from torchcb.agents.base import Agent
-from torchcb.agents.exploration import greedy
-from torchcb.agents.policies import greedy_
+from torchcb.agents.exploration import greedy, greedy_
 from torchcb.agents.untried import with_untried
 from torchcb.core import Context, Decision, Spec, generator
 from torchcb.core.checks import check_choice, check_count, check_number
-from torchcb.core.memory import check_memory
+from torchcb.core.memory import check_memory, tile_rows
 from torchcb.oracles import Ridge
-
-#: The most scores and slopes of LinTS's draws in memory at once.
-TILE = 2**18
 
 
 def confidence_radius(
@@ -134,7 +130,7 @@ class LinTS(RidgeAgent):
         check_memory(
             "draws", f"{self.draws:,} draws of {actions:,} scores", 16 * self.draws * actions
         )
-        tiles = context.split(TILE // (self.draws * (offsets.shape[2] + actions)))
+        tiles = context.split(tile_rows(4 * self.draws * (offsets.shape[2] + actions)))
         return torch.cat([self._vote(tile, offsets) for tile in tiles])
 
     def _vote(self, context: Context, offsets: Tensor) -> Tensor:

@@ -7,14 +7,12 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from torchcb.agents.exploration import greedy_
 from torchcb.core import Context, Float64, Spec, generator
-from torchcb.core.checks import check_count, check_finite, check_range, check_seed, check_shape
-from torchcb.core.memory import check_memory
+from torchcb.core.checks import check_count, check_range, check_seed, check_shape
+from torchcb.core.memory import check_memory, tile_rows
 from torchcb.oracles.base import require_scorable
 from torchcb.oracles.calls import in_mode
-
-#: The most probabilities that the policies give at once, unless one round has more.
-TILE = 2**18
 
 
 class PolicyClass(Float64):
@@ -56,7 +54,7 @@ class PolicyClass(Float64):
         while start < len(context):
             rows = slice(start, start := start + size)
             yield rows, (advice := self._advice(context[rows]))
-            size = max(1, TILE // advice[0].numel())
+            size = tile_rows(4 * advice[0].numel())  # with its working copies
 
     def _advice(self, context: Context) -> Tensor:
         """What `forward` gives, checked and masked."""
@@ -116,16 +114,6 @@ class LinearPolicies(PolicyClass):
         check_memory("policies", f"scores of shape {shape}", 16 * math.prod(shape), "use fewer")
         scores = linear_scores(weights, context.x, features).expand(shape).contiguous()
         return greedy_(scores, context.mask)
-
-
-def greedy_(scores: Tensor, mask: Tensor | None) -> Tensor:
-    """`greedy` for (B, N, K) scores under a (B, K) mask, in place and so in far fewer passes."""
-    if mask is not None:
-        scores.masked_fill_(~mask.unsqueeze(1), -torch.inf)
-    best = scores.amax(2, keepdim=True)
-    check_finite("the context's scores", best)
-    # A matrix product may round the scores of equal actions differently.
-    return scores.ge_(best - 1e-13 * best.abs()).div_(scores.sum(2, keepdim=True))
 
 
 def linear_shape(spec: Spec) -> tuple[int, int]:

@@ -9,12 +9,10 @@ from torchcb.agents.regression import RegressionAgent
 from torchcb.agents.untried import TriesUntried
 from torchcb.core import Context, Decision, Spec
 from torchcb.core.checks import check_number
+from torchcb.core.memory import slices
 from torchcb.core.records import take
 from torchcb.oracles import Oracle, Ridge
 from torchcb.oracles.base import require_scorable
-
-#: The most actions whose chances are integrated at once, so that the grid stays in the cache.
-TILE = 2**12
 
 
 class Uniform(Agent):
@@ -144,7 +142,6 @@ class Thompson(WidthAgent):
         super().__init__(oracle, scale, floor, spec, seed)
 
     def doubt(self, predictions: Tensor, widths: Tensor, context: Context) -> Tensor:
-        size = max(1, TILE // predictions.shape[1])
         widths, mask = self.scale * widths, context.mask
-        tiles = (slice(start, start + size) for start in range(0, len(predictions), size))
+        tiles = slices(len(predictions), 256 * predictions.shape[1])  # the copies of its grid
         return torch.cat([chance_of_best(predictions[t], widths[t], take(mask, t)) for t in tiles])

@@ -9,6 +9,7 @@ from torchcb.agents.squarecb import adaptive_gamma
 from torchcb.agents.untried import TriesUntried
 from torchcb.core import Context, Spec
 from torchcb.core.checks import check_number
+from torchcb.core.memory import slices
 from torchcb.core.records import take
 from torchcb.oracles import Oracle
 
@@ -16,8 +17,6 @@ from torchcb.oracles import Oracle
 SLACK = 2.0
 #: A direction counts as absent where less than this fraction of its column is left.
 NEGLIGIBLE = 1e-12
-#: The most features that are worked on at once, unless one round has more.
-TILE = 2**18
 
 
 def spanner_coefficients(points: Tensor) -> Tensor:
@@ -118,8 +117,8 @@ class SpannerIGW(TriesUntried):
             return greedy(torch.zeros_like(predictions), context.mask)
         _, actions, columns = context.action_features.shape
         gamma = float(adaptive_gamma(columns + 1, self.learned, self.rewards.deviation))
-        size, parts = max(1, TILE // (actions * columns)), []
-        for rows in (slice(start, start + size) for start in range(0, len(context), size)):
+        parts = []
+        for rows in slices(len(context), 4 * actions * columns):  # with its working copies
             features = pad(context.action_features[rows], (0, 1), value=1)
             mask = take(context.mask, rows)
             parts.append(

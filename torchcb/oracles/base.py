@@ -83,3 +83,8 @@ def require_scorable(name: str, spec: Spec) -> None:
         raise ValueError(f"spec: {name} cannot score a product context")
     if spec.actions is None and not spec.action_features:
         raise ValueError(f"spec: {name} needs actions or action_features, got neither")
+
+
+def count_models(spec: Spec) -> int:
+    """Each action has its own model, unless actions have features and so share one."""
+    return 1 if spec.action_features else spec.actions or 1

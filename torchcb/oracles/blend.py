@@ -5,7 +5,7 @@ from torch import Tensor
 
 from torchcb.core import Context, Spec
 from torchcb.core.checks import check_count, check_number, check_seed
-from torchcb.oracles.base import Oracle, require_scorable
+from torchcb.oracles.base import Oracle, count_models, require_scorable
 from torchcb.oracles.kernel import MAX_CAPACITY, Kernel, kernel_bytes
 from torchcb.oracles.mixture import Mixture
 from torchcb.oracles.mlp import MLP
@@ -80,7 +80,7 @@ class Blend(Mixture):
             )
             oracles.append(network)
         weights = (spec.size + 1) * (spec.action_features + 1)
-        models = 1 if spec.action_features else spec.actions or 1
+        models = count_models(spec)
         if not columns or (weights <= MAX_LINEAR and 16 * models * weights**2 <= MAX_BYTES):
             oracles.append(ScaledRidge(spec, half_life=half_life))
         super().__init__(spec, oracles, head_start=8.0, half_life=half_life)

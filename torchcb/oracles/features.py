@@ -4,7 +4,6 @@ import torch
 from torch import Tensor
 
 from torchcb.core import Float64, Part
-from torchcb.oracles.pairs import z_scores
 from torchcb.oracles.scales import Standardize
 
 #: Above this many columns a metric only weighs them, since rotating costs d^2 a row.
@@ -36,11 +35,11 @@ class Ranks(Float64):
             self.standardize = Standardize(sample.shape[1])
         self.standardize.add(sample)
 
-    def forward(self, rows: Tensor, columns: slice = slice(None)) -> Tensor:
+    def forward(self, rows: Tensor, columns: slice | None = None) -> Tensor:
         """(n, d) rows, or those of their `columns` alone."""
-        steps = self._steps() if columns == slice(None) else self._steps()[columns]
+        steps = self._steps() if columns is None else self._steps()[columns]
         twice = torch.searchsorted(steps, rows.T.contiguous(), right=True)
-        scores = z_scores(self.standardize, rows, columns).mul_(TAILS).sub_(3**0.5)
+        scores = self.standardize(rows, columns).mul_(TAILS).sub_(3**0.5)
         return scores.add_(twice.T, alpha=2 * 3**0.5 / steps.shape[1])
 
     def _steps(self) -> Tensor:

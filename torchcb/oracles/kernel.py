@@ -8,12 +8,12 @@ from torch import Tensor, nn
 
 from torchcb.core import Context, Part, Spec
 from torchcb.core.checks import check_count, check_number
-from torchcb.core.memory import check_memory
+from torchcb.core.memory import check_memory, in_tiles, joined, slices
 from torchcb.core.records import group_rows
-from torchcb.oracles.base import Oracle, require_scorable
+from torchcb.oracles.base import Oracle, count_models, require_scorable
 from torchcb.oracles.features import Ranks, learn_metrics, outer_mean, stretch, stretch_each
 from torchcb.oracles.gaussian_process import GaussianProcess
-from torchcb.oracles.pairs import in_tiles, joined, pair, parts, slices
+from torchcb.oracles.pairs import pair, parts
 from torchcb.oracles.replay import Replay
 from torchcb.oracles.scales import RewardScale, check_scalable
 from torchcb.oracles.shelves import Shelves
@@ -28,9 +28,9 @@ MIN_ROWS = 20
 
 def kernel_bytes(spec: Spec, capacity: int) -> int:
     """About the most that `Kernel` holds: each process's factor, rows, points and metric."""
-    columns, models = spec.size + spec.action_features, spec.actions or 1
+    columns = spec.size + spec.action_features
     each = capacity * (capacity + 2 * columns) + SAMPLE * columns
-    return 8 * each * (1 if spec.action_features else models)
+    return 8 * each * count_models(spec)
 
 
 class Kernel(Oracle):
@@ -60,7 +60,7 @@ class Kernel(Oracle):
         check_number("capacity", capacity, high=MAX_CAPACITY)
         if not (columns := spec.size + spec.action_features):
             raise ValueError("spec: Kernel needs features or action_features; Ridge needs neither")
-        models = 1 if spec.action_features else spec.actions or 1
+        models = count_models(spec)
         request = f"{models} kernel models of {columns} columns and capacity {capacity}"
         advice = "lower the capacity, or use the oracle MLP or Ridge"
         check_memory("spec", request, kernel_bytes(spec, capacity), advice)

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from torchcb.core import Float64, Part
 from torchcb.core.checks import check_number
-from torchcb.core.memory import TILE, check_memory
+from torchcb.core.memory import check_memory, joined, tile_rows
 from torchcb.core.records import group_rows
 from torchcb.oracles.forgetting import check_half_life, recency
 
@@ -109,9 +109,9 @@ class LeastSquares(Float64):
 
     def leverage(self, x: Tensor) -> Tensor:
         """x' V^-1 x under every model: (B, d) -> (B, M)."""
-        tiles = x.double().split(max(64, TILE // (self.models * self.features)))
+        tiles = x.double().split(max(64, tile_rows(self.models * self.features)))
         whitened = (torch.bmm(tile.expand(self.models, -1, -1), self.root) for tile in tiles)
-        return torch.cat([tile.square_().sum(2).T for tile in whitened])
+        return joined([tile.square_().sum(2).T for tile in whitened])
 
     def spread(self, normal: Tensor) -> Tensor:
         """Turn standard normal draws (M, d, S) into draws from N(0, V^-1)."""

@@ -10,11 +10,11 @@ from torch import Tensor
 
 from torchcb.core import Context, Spec, seeded
 from torchcb.core.checks import check_count, check_number, check_seed
-from torchcb.core.memory import check_memory
+from torchcb.core.memory import check_memory, in_tiles, joined, slices
 from torchcb.oracles.base import require_scorable
 from torchcb.oracles.descent import OptimizerChoice
 from torchcb.oracles.neural import COPIES, Loss, Neural
-from torchcb.oracles.pairs import in_tiles, joined, pair, parts, slices
+from torchcb.oracles.pairs import pair, parts
 from torchcb.oracles.perceptron import Perceptron, layer_sizes
 from torchcb.oracles.scales import check_scalable
 

@@ -14,7 +14,7 @@ from torch.optim import Optimizer
 from torchcb.core import Context, Part, Spec, pick, seeded
 from torchcb.core.checks import check_choice, check_count, check_number, check_seed, check_shape
 from torchcb.core.inputs import check_action
-from torchcb.core.memory import check_memory
+from torchcb.core.memory import check_memory, in_tiles, joined, slices, tile_rows
 from torchcb.oracles.base import Oracle
 from torchcb.oracles.calls import dtype_of, in_mode
 from torchcb.oracles.descent import (
@@ -26,7 +26,6 @@ from torchcb.oracles.descent import (
     snapshot,
 )
 from torchcb.oracles.forgetting import check_half_life, recency
-from torchcb.oracles.pairs import TILE, in_tiles, joined, slices
 from torchcb.oracles.replay import Replay
 from torchcb.oracles.scales import RewardScale
 
@@ -200,7 +199,7 @@ class Neural(Oracle):
         if self.half_life:
             rounds = self.replay[:][-1]
             odds = recency(rounds, rounds.max(), self.half_life).cumsum_(0)
-        together = max(1, TILE // (self.minibatch * (self._width() + self.replay.width)))
+        together = tile_rows(self.minibatch * (self._width() + self.replay.width))
         for start in range(0, steps, together):
             count = min(together, steps - start) * self.minibatch
             if self.half_life:

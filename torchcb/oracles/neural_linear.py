@@ -12,10 +12,10 @@ from torch import Tensor, nn
 
 from torchcb.core import Context, Spec, pick
 from torchcb.core.checks import check_finite, check_shape
+from torchcb.core.memory import in_tiles, slices
 from torchcb.oracles.base import Oracle, require_scorable
 from torchcb.oracles.mlp import MLP
 from torchcb.oracles.neural import Neural
-from torchcb.oracles.pairs import in_tiles, slices
 from torchcb.oracles.replay import Replay
 from torchcb.oracles.ridge import Ridge
 

@@ -11,7 +11,8 @@ from torch import Tensor, nn
 from torch.nn.functional import embedding
 
 from torchcb.core import Spec, pick
-from torchcb.oracles.pairs import pair, z_scores
+from torchcb.oracles.base import count_models
+from torchcb.oracles.pairs import pair
 from torchcb.oracles.scales import Standardize
 
 #: Up to this many outputs, computing them all costs less than picking out each row's weights.
@@ -21,7 +22,7 @@ FEW = 128
 def layer_sizes(spec: Spec, hidden: tuple[int, ...], frequencies: int) -> tuple[int, ...]:
     if not (inputs := spec.size + spec.action_features):
         raise ValueError("spec: MLP needs features or action_features; Ridge needs neither")
-    return inputs * (1 + frequencies), *hidden, 1 if spec.action_features else spec.actions or 1
+    return inputs * (1 + frequencies), *hidden, count_models(spec)
 
 
 class Perceptron(nn.Module):
@@ -98,7 +99,7 @@ class Perceptron(nn.Module):
     def _part(self, first: list[Any], rows: Tensor, columns: slice) -> Tensor:
         """What these columns add to the first linear layer, which follows any cosines."""
         weights = first[-1].weight.unflatten(1, (-1, len(self.standardize.mean)))[..., columns]
-        z = z_scores(self.standardize, rows, columns).to(weights.dtype)
+        z = self.standardize(rows, columns).to(weights.dtype)
         return (first[0](z, columns) if len(first) > 1 else z) @ weights.flatten(1).T
 
 

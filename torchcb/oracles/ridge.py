@@ -7,9 +7,9 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from torchcb.core import Context, Part, Spec, pick
-from torchcb.oracles.base import Oracle, require_scorable
+from torchcb.core.memory import in_tiles, joined
+from torchcb.oracles.base import Oracle, count_models, require_scorable
 from torchcb.oracles.least_squares import LeastSquares
-from torchcb.oracles.pairs import in_tiles, joined
 from torchcb.oracles.scales import RewardScale
 
 #: A sum this many times smaller than its terms still has about six digits.
@@ -48,7 +48,7 @@ class Ridge(Oracle):
         self.fit = LeastSquares(
             (spec.size + 1) * (spec.action_features + 1),
             penalty,
-            models=1 if spec.action_features else spec.actions or 1,
+            models=count_models(spec),
             targets=2,
             half_life=half_life,
         )

@@ -140,5 +140,9 @@ class Standardize(Float64):
         # Rounding can give a constant column a tiny deviation, which must not be magnified.
         self.gain = torch.where(deviation > 1e-13 * self.mean.abs(), 1 / deviation, 0)
 
-    def forward(self, rows: Tensor) -> Tensor:
-        return (rows - self.mean).mul_(self.gain).clamp_(-self.LIMIT, self.LIMIT)
+    def forward(self, rows: Tensor, columns: slice | None = None) -> Tensor:
+        """(..., d) rows, or those of their `columns` alone."""
+        mean, gain = self.mean, self.gain
+        if columns is not None:
+            mean, gain = mean[columns], gain[columns]
+        return (rows - mean).mul_(gain).clamp_(-self.LIMIT, self.LIMIT)
