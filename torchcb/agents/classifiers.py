@@ -13,6 +13,7 @@ from torchcb.core import Context, Decision, Float64, Spec, Stateful, pick
 from torchcb.core.checks import check_finite, check_shape
 from torchcb.core.memory import check_memory
 from torchcb.oracles.calls import cast, dtype_of, in_mode
+from torchcb.oracles.networks import call
 from torchcb.oracles.replay import Replay
 from torchcb.oracles.scales import RewardScale
 
@@ -114,7 +115,7 @@ class Ascent(Stateful):
         x, features, mask = context.x, context.action_features, context.mask
         if x is None and features is None:
             x = context.round.new_empty(len(context), 0)
-        logits = self.module(x) if features is None else self.module(x, features)
+        logits = call(self.module, x, features)
         actions = next((part.shape[1] for part in (features, mask) if part is not None), "K")
         check_shape("the module's output", logits, (len(context), actions))
         return logits

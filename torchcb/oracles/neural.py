@@ -26,6 +26,7 @@ from torchcb.oracles.descent import (
     snapshot,
 )
 from torchcb.oracles.forgetting import check_half_life, recency
+from torchcb.oracles.networks import call, check_apart, evaluate, symptom
 from torchcb.oracles.replay import Replay
 from torchcb.oracles.scales import RewardScale
 
@@ -35,8 +36,6 @@ LOSSES: dict[str, Callable[..., Tensor]] = {
     "square": functional.mse_loss,
     "log": functional.binary_cross_entropy_with_logits,
 }
-#: Training has diverged once a typical output is this many times the inputs and the targets.
-RUNAWAY = 1e4
 #: Training holds the weights and two moments, a copy of each to go back to, and the gradients.
 COPIES = 7
 
@@ -217,7 +216,7 @@ class Neural(Oracle):
 
     def _fitted(self, x: Tensor | None, played: Tensor | None, action: Tensor) -> Tensor:
         """(B,) the played actions' outputs, to train on."""
-        outputs = self._call(x, played)
+        outputs = call(self.module, x, played)
         expected = len(action), self._actions if played is None else 1
         check_shape("the module's output in training", outputs, expected)
         return pick(outputs, action)
@@ -261,58 +260,28 @@ class Neural(Oracle):
             return part
         return part.to(dtype_of(self.module))
 
-    def _call(self, x: Tensor | None, features: Tensor | None) -> Tensor:
-        outputs = self.module(x) if features is None else self.module(x, features)
-        if not isinstance(outputs, Tensor):
-            raise ValueError(
-                f"the module's output: expected a tensor, got a {type(outputs).__name__}"
-            )
-        return outputs
-
     @torch.no_grad()
     def _evaluate(self, x: Tensor | None, features: Tensor | None) -> Tensor:
-        given = x if features is None else features
-        if given is None:
-            raise ValueError("x: expected x or action_features for the module, got neither")
-        with (
-            seeded(self.seed, "evaluate", self.replay.count, device=given.device),
-            in_mode(self.module, training=False),
-        ):
-            try:
-                outputs = self._call(x, features)
-            except RuntimeError as error:
-                if given.is_floating_point():
-                    raise
-                raise ValueError(
-                    f"x: the module failed on {given.dtype}, which is passed on as tokens; "
-                    f"give measurements as floats. {error}"
-                ) from error
-        actions = self._actions or "K" if features is None else features.shape[1]
-        check_shape("the module's output", outputs, (len(given), actions))
-        return outputs
+        device = next((part.device for part in (x, features) if part is not None), None)
+        with seeded(self.seed, "evaluate", self.replay.count, device=device):
+            return evaluate(self.module, x, features, self._actions or "K")
 
-    @torch.no_grad()
     def _check_outputs(self, count: int, trained: bool) -> None:
         """Refuse a module that fails on the `count` new rows, or whose outputs have run away."""
+        targets = 1.0 if self.rescale else max(1.0, self.rewards.high, -self.rewards.low)
         latest = self.replay.latest(max(count, 8))
         for rows in slices(len(latest), self._width() + self.replay.width):
             x, played, action = self.replay[latest[rows]][:3]
-            sizes = pick(self._evaluate(*self._stored(x, played)), action).abs()
-            if not math.isfinite(largest := sizes.max().item()):
-                raise self._failure(f"an output of {largest}", trained)
-            if trained and largest > RUNAWAY:
-                units = [1.0, *(() if self.rescale else (self.rewards.high, -self.rewards.low))]
-                if self._foreign:
-                    floats = [p for p in (x, played) if p.numel() and p.is_floating_point()]
-                    units += [part.abs().max().item() for part in floats]
-                if (typical := sizes.median().item()) > RUNAWAY * max(units):
-                    raise self._failure(f"outputs of size {typical:.1e}", trained)
+            outputs = pick(self._evaluate(*self._stored(x, played)), action)
+            inputs = (x, played) if self._foreign else ()
+            if found := symptom(outputs, targets if trained else math.inf, inputs):
+                raise self._failure(found, trained)
 
-    def _failure(self, symptom: str, trained: bool) -> ValueError:
+    def _failure(self, found: str, trained: bool) -> ValueError:
         if not trained:
-            return ValueError(f"module: expected finite outputs, got {symptom}")
+            return ValueError(f"module: expected finite outputs, got {found}")
         other = ", scale the inputs, or mend a module that makes NaN" if self._foreign else ""
-        return ValueError(f"lr: training diverged at lr={self.lr:g}, to {symptom}; lower it{other}")
+        return ValueError(f"lr: training diverged at lr={self.lr:g}, to {found}; lower it{other}")
 
     def _check_module(self, context: Context, action: Tensor) -> None:
         """Try the module on a few rows, before any enters the memory."""
@@ -324,15 +293,10 @@ class Neural(Oracle):
         check_memory("minibatch", f"a step on {self.minibatch:,} rows", size)
         check_action(action, len(action), outputs.shape[1])
         together = pick(outputs, action)
-        if not math.isfinite(largest := together.abs().max().item()):
-            raise self._failure(f"an output of {largest}", trained=False)
+        if found := symptom(together):
+            raise self._failure(found, trained=False)
         if played is not None and not self.replay.count:
-            alone, slack = self._evaluate(x, played)[:, 0], 0.01 * outputs.abs().max().item()
-            if not torch.allclose(alone, together, rtol=0.01, atol=slack):
-                raise ValueError(
-                    "module: expected each action's score to depend on its own features alone, "
-                    "got another score when the other actions were left out"
-                )
+            check_apart(self._evaluate(x, played)[:, 0], together, outputs.abs().max().item())
         self._actions = outputs.shape[1]
 
     # The optimizer is part of the state even before its first step.
