@@ -6,6 +6,7 @@ import pytest
 
 from torchcb.cli import main
 from torchcb.training import SweepResults
+from torchcb.training.sweeps.board import _aligned
 
 QUICK = ["--seeds", "1", "--rounds", "20", "--device", "cpu", "--out", "out"]
 OWN = """
@@ -46,6 +47,8 @@ def test_options_go_to_the_classes_that_take_them_and_the_report_follows(capsys)
     settings = [results.settings["u", agent] for agent in results.agents]
     assert [row.get("oracle.penalty") for row in settings] == [1, 9, None]
     assert [row["agent.floor"] for row in settings] == [0.1] * 3
+    shown = sorted(_aligned(results)["u", "LinUCB"])
+    assert shown == ["agent", "label", "oracle", "oracle.penalty", "problem", "seeds"]
     assert "runs/s" in capsys.readouterr().err
     assert main(["report", "out", "--baseline", "LinUCB", "--level", "0.9"]) == 0
     assert "Differences from LinUCB" in " ".join(capsys.readouterr().out.split())
@@ -95,6 +98,13 @@ def test_no_line_of_a_yaml_file_is_passed_over(text, message, capsys):
     Path("sweep.yaml").write_text(text, "utf-8")
     assert main(["sweep", "--config", "sweep.yaml", *QUICK]) == 1
     assert message in capsys.readouterr().err
+
+
+def test_single_values_need_no_brackets_and_the_default_oracle_has_its_name():
+    Path("sweep.yaml").write_text("env: Linear\nagents: SquareCB\noracle: default")
+    assert main(["sweep", "--config", "sweep.yaml", *QUICK, "--oracle.lr", "0.02"]) == 0
+    row = SweepResults("out").settings["Linear", "SquareCB"]
+    assert (row["oracle"], row["oracle.lr"]) == ("Blend", 0.02)
 
 
 def test_a_refused_sweep_leaves_no_folder_of_its_own():

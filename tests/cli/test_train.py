@@ -10,7 +10,7 @@ import pytest
 import yaml
 
 import torchcb
-from torchcb.cli import main
+from torchcb.cli import _one_line, main
 from torchcb.cli.train import parse
 from torchcb.training.folder import RunFolder
 
@@ -116,6 +116,41 @@ def test_resume_holds_your_own_class_to_options_that_it_does_not_keep(capsys):
     assert "agent.oracle.weight is 2" in capsys.readouterr().err
 
 
+def test_resume_blames_a_dropped_column_and_not_the_agent(capsys):
+    Path("t.csv").write_text("x,colour,label\n" + "1,red,yes\n-1,blue,no\n" * 5)
+    train("--data", "t.csv", "--oracle", "Ridge")
+    assert "1 number: x\n  1 text: colour (2 values)\n  2 actions" in capsys.readouterr().err
+    assert main(["train", "--out", "out", "--resume", "--drop", "colour"]) == 1
+    assert "out was run on other data" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("arguments", ["--out py --resume", "--config py/config.yaml"])
+def test_a_run_made_in_python_is_sent_back_there(arguments, capsys):
+    env = torchcb.envs.Linear()
+    torchcb.train(torchcb.SquareCB(torchcb.oracles.Ridge(env.spec)), env, 2, "py")
+    assert main(["train", *arguments.split()]) == 1
+    assert "made in Python" in (error := capsys.readouterr().err)
+    assert "out='py', resume=True" in error
+
+
+@pytest.mark.parametrize("arguments", ["--oracle default", "--oracle=default", "--config c.yaml"])
+def test_the_default_oracle_goes_by_that_name(arguments):
+    Path("c.yaml").write_text("oracle: default")
+    options, _ = parse(["--oracle", "Ridge", *arguments.split(), "--label", "default"])
+    assert (options.oracle, options.label) == (parse([])[0].oracle, "default")
+
+
+def test_one_column_needs_no_brackets():
+    Path("c.yaml").write_text("drop: colour")
+    assert parse(["--config", "c.yaml"])[0].drop == ["colour"]
+
+
+def test_notes_join_the_message_as_clauses():
+    (error := ValueError("It broke.")).add_note("Nothing was learned.")
+    error.add_note("a.pt is whole.")
+    assert _one_line(error, []) == "It broke; Nothing was learned; a.pt is whole."
+
+
 def test_your_own_environment_and_agent():
     own = ["--env", "own.Coins", "--env.sides", "3", "--agent", "own.Always", "--agent.action", "1"]
     result = train(*own, "--rounds", "20")
@@ -150,6 +185,8 @@ def test_the_example_oracle(monkeypatch, tmp_path):
         ("--round-count 3", "round-count"),
         ("--device mps", "float64"),
         ("--oracle Rigde", "Ridge, or your own as my_module.MyClass, got Rigde"),
+        ("--oracle own.py", "oracle: expected a class, as in own.MyOracle, got the file own.py"),
+        ("--agent=missing.py", "as in missing.MyAgent"),
         ("--oracle nowhere.Mine", "nowhere"),
         ("--oracle Ridge --oracle.penalty -1", "penalty: expected"),
         (
@@ -175,7 +212,7 @@ def test_an_error_in_your_own_code_says_where(capsys):
     assert printed.count('File "') == 1
     assert "in forward\n    return 1 / 0" in printed
     assert "ZeroDivisionError: division by zero (own.py, line 26)" in printed
-    assert printed.endswith("digits-1/checkpoint.pt holds the run after 0 rounds.\n")
+    assert printed.endswith("digits-1/checkpoint.pt holds the run after round 0.\n")
 
 
 def test_a_damaged_checkpoint_gets_one_line(capsys):
@@ -228,6 +265,8 @@ def test_a_config_as_people_save_it(text):
         ("- rounds", r"c\.yaml: expected lines of"),
         ("label: no", r"^label: expected text \(in YAML, put it in quotes\)"),
         ("oracle: {class_path: MLP, lr: 1}", "oracle: expected its options under init_args"),
+        ("oracle: own.py", "as in own.MyOracle"),
+        ("drop: {a: b}", "^drop: expected text"),
         ("roudns: 3", "'roudns' is not accepted$"),
     ],
 )

@@ -54,7 +54,7 @@ def test_a_full_disk_names_the_file_and_leaves_the_last_checkpoint(size, name, t
     with pytest.raises(OSError, match=name) as caught, disk_that_holds({30: size}) as full:
         run(tmp_path / "out", callbacks=[full], checkpoint_every=0)
     assert caught.value.errno == errno.EFBIG
-    assert caught.value.__notes__[0].endswith("out/checkpoint.pt holds the run after 20 rounds.")
+    assert caught.value.__notes__[0].endswith("out/checkpoint.pt holds the run after round 20.")
     assert torchcb.load(tmp_path / "out/checkpoint.pt").learned == 20
     assert_resumes_to_the_unbroken_result(tmp_path / "out")
 

@@ -97,7 +97,7 @@ def test_any_other_change_is_refused_and_touches_no_file(change, message, tmp_pa
 def test_other_data_and_a_longer_horizon_are_refused(tmp_path):
     x, labels = torch.eye(40), torch.arange(40) % 2
     run(tmp_path, 20, Table(x, labels), gamma="theorem")
-    with pytest.raises(ValueError, match=r"env\.data"):
+    with pytest.raises(ValueError, match="was run on other data"):
         run(tmp_path, 20, Table(x, 1 - labels), gamma="theorem", resume=True)
     with pytest.raises(ValueError, match="horizon"):
         run(tmp_path, 30, Table(x, labels), gamma="theorem", resume=True)

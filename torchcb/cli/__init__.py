@@ -69,7 +69,9 @@ def _one_line(error: BaseException, frames: list[traceback.FrameSummary]) -> str
         message = f"{type(error).__name__}: {message}"
     if frames:
         message += f" ({Path(frames[-1].filename).name}, line {frames[-1].lineno})"
-    return " ".join("; ".join([message, *getattr(error, "__notes__", ())]).split())
+    for note in getattr(error, "__notes__", ()):
+        message = f"{message.removesuffix('.')}; {note}"
+    return " ".join(message.split())
 
 
 def _own_frames(error: BaseException) -> list[traceback.FrameSummary]:

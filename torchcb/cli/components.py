@@ -5,12 +5,15 @@ import re
 from argparse import SUPPRESS, Action
 from collections.abc import Callable
 from functools import partial
+from pathlib import Path
+from typing import Any
 
 from jsonargparse import ArgumentParser, DefaultHelpFormatter, Namespace
 
-from torchcb import catalogue
+from torchcb import catalogue, oracles
 from torchcb.training.building import build
 
+ROLES = ("env", "agent", "oracle")
 #: The command passes these itself, to each class that takes them.
 SUPPLIED = {"spec", "seed", "oracle"}
 TYPES = {
@@ -38,7 +41,7 @@ def _expected_type(match: re.Match[str]) -> str:
 #: What jsonargparse says about its own workings, and what to say instead. The order matters.
 JARGON: dict[str, str | Callable[[re.Match[str]], str]] = {
     r"- Expected a path but .*? invalid - | Source: (command line|config string).*": "",
-    r'Parser key "(.*?)":': r"\1:",
+    r'Parser key "(.*?)"( element \d+)?:': r"\1:",
     r"^config: (?=\w+: |Option)": "",
     r"Problem with given class_path '(.*?)':": r"\1:",
     r"\btorchcb\.(\w+\.)*": "",
@@ -92,6 +95,14 @@ def add_component(parser: ArgumentParser, name: str, kind: type, default: type |
         help=f"{choices}, or your own as my_module.MyClass"
         + (f" (default: {default.__name__})" if default else ""),
     )
+
+
+def class_name(role: str, name: Any) -> Any:
+    """The name as jsonargparse knows it. It would read a Python file as YAML."""
+    if role in ROLES and str(name).endswith(".py"):
+        example = f"{Path(name).stem}.My{role.title()}"
+        raise ValueError(f"{role}: expected a class, as in {example}, got the file {name}")
+    return oracles.default.__name__ if (role, name) == ("oracle", "default") else name
 
 
 def maker_of(choice: Namespace | dict) -> partial:

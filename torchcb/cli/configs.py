@@ -1,18 +1,21 @@
 """Config files, as the arguments that they stand for."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any
 
 import yaml
 from jsonargparse import get_loader
 
-from torchcb.cli.components import plain
+from torchcb.cli.components import class_name, plain
 
 
-def with_configs_read(arguments: list[str]) -> list[str]:
-    """The arguments, with each `--config FILE` replaced by what the file says."""
+def with_configs_read(arguments: list[str], lists: Collection[str]) -> list[str]:
+    """The arguments, with each `--config FILE` replaced by what the file says.
+
+    A file may give one value alone for each of the options in `lists`.
+    """
     read: list[str] = []
     rest = iter(arguments)
     for argument in rest:
@@ -22,11 +25,11 @@ def with_configs_read(arguments: list[str]) -> list[str]:
         elif (value := value or next(rest, "")).startswith("{"):  # the options themselves
             read.append(f"--config={value}")
         else:
-            read += _read(Path(value).expanduser())
+            read += _read(Path(value).expanduser(), lists)
     return read
 
 
-def _read(path: Path) -> Iterator[str]:
+def _read(path: Path, lists: Collection[str]) -> Iterator[str]:
     try:
         options = get_loader("yaml")(text := path.read_text("utf-8-sig"))
         yaml.compose(text.expandtabs(), _KeysOnce)  # this loader, unlike that one, takes no tabs
@@ -38,6 +41,15 @@ def _read(path: Path) -> Iterator[str]:
         raise ValueError(
             f"--config: {path}: expected lines of `option: value`, got {options!r:.60}"
         )
+    if any(str(name).endswith(".spec") for name in options):  # a setting, but never an option
+        raise ValueError(
+            f"{path} is from a run made in Python, which the command cannot rebuild; to resume "
+            "it, build the agent and the environment as before, and call torchcb.train as before "
+            f"with out={str(path.parent)!r}, resume=True"
+        )
+    for name, value in options.items():
+        alone = name in lists and not isinstance(value, list | None)
+        options[name] = [value] if alone else class_name(name, value)
     # Given `oracle: MLP` beside `oracle.lr: 0.1`, jsonargparse would forget the class.
     dotted = {name: options.pop(name) for name in list(options) if "." in str(name)}
     yield f"--config={json.dumps(options)}"

@@ -5,6 +5,7 @@ from difflib import get_close_matches
 from typing import Any
 
 OPENML = "openml:"
+COLUMN_LISTS = ("rewards", "drop", "categorical")
 #: The options that jsonargparse adds or that need it. A class's own options follow a dot.
 OTHERS = ("--config", "--print_config", "--env", "--agent", "--oracle")
 

@@ -15,9 +15,9 @@ from jsonargparse import ArgumentError, ArgumentParser, Namespace
 from torchcb import catalogue, oracles
 from torchcb.agents import SquareCB
 from torchcb.cli import train
-from torchcb.cli.components import PlainHelp, plain
+from torchcb.cli.components import PlainHelp, class_name, plain
 from torchcb.cli.configs import with_configs_read
-from torchcb.cli.options import add_table_options
+from torchcb.cli.options import COLUMN_LISTS, add_table_options
 from torchcb.core.checks import check_choice
 from torchcb.training import SweepError, sweep
 from torchcb.training.building import takes
@@ -30,7 +30,7 @@ from torchcb.training.sweeps.reporting import summarise
 Options = dict[str, Any]
 
 SHARED = ("rounds", "batch_size", "delay", "workers", "device", "ray")
-COLUMN_LISTS = ("rewards", "drop", "categorical")
+LISTS = ("agents", "oracle", "env", "data", *COLUMN_LISTS)
 TABLE = ("label", *COLUMN_LISTS, "passes")
 #: The options that an entry of each kind may set.
 ALLOWED = {"settings": ("agent", "oracle"), "problems": ("env", "data", *TABLE)}
@@ -74,7 +74,7 @@ def make_parser() -> ArgumentParser:
 def main(arguments: list[str]) -> None:
     sys.path.insert(0, str(Path.cwd()))
     arguments, flags = split_grid(arguments)
-    arguments, stray = split_grid(with_configs_read(arguments))
+    arguments, stray = split_grid(with_configs_read(arguments, LISTS))
     if stray:
         raise ValueError(f"--config: expected {min(stray)} under grid or in an entry, not alone")
     try:
@@ -207,7 +207,7 @@ def chosen(entry: Options, role: str) -> Any:
     """The class in that role. The entry cannot be parsed yet: it may lack a required option."""
     if (name := entry.get(role)) is None:
         return {"agent": SquareCB, "oracle": oracles.default}.get(role)
-    name = name.get("class_path", "") if isinstance(name, dict) else str(name)
+    name = name.get("class_path", "") if isinstance(name, dict) else class_name(role, str(name))
     if not (cls := pkgutil.resolve_name(name) if "." in name else catalogue.built_in(name)):
         raise ValueError(f"{role}: expected a built-in class or my_module.MyClass, got {name!r}")
     return cls

@@ -6,6 +6,7 @@ import shlex
 import shutil
 import sys
 from functools import partial
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -14,9 +15,9 @@ from jsonargparse import ArgumentError, ArgumentParser, Namespace
 
 from torchcb import oracles
 from torchcb.agents import Agent, SquareCB
-from torchcb.cli.components import PlainHelp, add_component, maker_of, plain
+from torchcb.cli.components import PlainHelp, add_component, class_name, maker_of, plain
 from torchcb.cli.configs import with_configs_read
-from torchcb.cli.options import OPENML, add_run_options, add_table_options
+from torchcb.cli.options import COLUMN_LISTS, OPENML, add_run_options, add_table_options
 from torchcb.core.checks import check_seed
 from torchcb.envs import Environment, Table
 from torchcb.training import Result, train
@@ -90,7 +91,7 @@ def parse(arguments: list[str]) -> tuple[Namespace, dict[str, Any]]:
     try:
         saved = saved_config(arguments)
         arguments = ["--config", str(saved), *arguments] if saved else arguments
-        arguments = with_configs_read(arguments)
+        arguments = with_configs_read(with_classes_named(arguments), COLUMN_LISTS)
         options = (parser := make_parser(oracles.default)).parse_args(arguments)
         if options.resume and options.out is None:
             raise ValueError("--resume: expected --out, the folder of the run to continue")
@@ -108,6 +109,16 @@ def parse(arguments: list[str]) -> tuple[Namespace, dict[str, Any]]:
         config["data"] = str(Path(options.data).expanduser().absolute())
     kept = {k: v for k, v in config.items() if v is not None and k not in ("out", "resume")}
     return options, kept
+
+
+def with_classes_named(arguments: list[str]) -> list[str]:
+    named = []
+    for before, argument in pairwise(["", *arguments]):
+        pair = argument if argument.startswith("--") else f"{before}={argument}"
+        option, _, value = pair.partition("=")
+        role = option[2:].removesuffix(".help") if option.startswith("--") else ""
+        named.append(argument.replace(value, class_name(role, value)))
+    return named
 
 
 def refuse_other_options(saved: Path, config: dict[str, Any]) -> None:
@@ -142,7 +153,7 @@ def agent_of(options: Namespace) -> partial:
 
 def problem_of(options: Namespace) -> Table | partial:
     """A table, or the maker of a simulation."""
-    columns = {name: options[name] for name in ("label", "rewards", "drop", "categorical")}
+    columns = {name: options[name] for name in ("label", *COLUMN_LISTS)}
     table = {"passes": options.passes, "seed": options.seed}
     if options.env and (options.data or options.passes != 1):
         raise ValueError("--env: expected a simulation or a table's options, got both")
@@ -169,13 +180,18 @@ def describe(env: Environment, rounds: int) -> str:
     def some(names: list[str]) -> str:
         return ", ".join(names if len(names) <= 12 else [*names[:8], "...", *names[-3:]])
 
+    playing = f"Playing {counted(rounds, 'round')} of"
     if env.schema is None:
-        return f"Playing {rounds:,} rounds of {type(env).__name__}."
+        return f"{playing} {type(env).__name__}."
     schema = env.schema
-    texts = [f"{name} ({len(kinds)} categories)" for name, kinds in schema.categories.items()]
-    parts = {"numbers": schema.numbers, "texts": texts, "actions": schema.actions}
-    lines = [f"  {len(names):,} {kind}: {some(names)}" for kind, names in parts.items() if names]
-    return "\n".join([f"Playing {rounds:,} rounds of a table with", *lines])
+    texts = [f"{name} ({counted(len(of), 'value')})" for name, of in schema.categories.items()]
+    parts = {"number": schema.numbers, "text": texts, "action": schema.actions}
+    lines = [f"  {counted(len(of), kind)}: {some(of)}" for kind, of in parts.items() if of]
+    return "\n".join([f"{playing} a table with", *lines])
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
 
 
 def tensorboard_line(out: Path) -> str:
@@ -186,9 +202,9 @@ def tensorboard_line(out: Path) -> str:
 
 
 def summary(result: Result) -> str:
-    rounds = result.rounds
+    rounds, updates = result.rounds, counted(result.updates, "update")
     lines = [
-        f"rounds       {rounds:,} in {result.seconds:.1f} s, with {result.updates:,} updates",
+        f"rounds       {rounds:,} in {result.seconds:.1f} s, with {updates}",
         f"regret       {result.regret:,.1f} ({result.regret / rounds:.4g} a round)",
         f"reward       {result.reward:,.1f} ({result.reward / rounds:.4g} a round)",
     ]

@@ -107,9 +107,15 @@ class BanditModule(LightningModule, Stateful):
 
     def refuse_changes(self, before: dict[str, Any], after: dict[str, Any], place: object) -> None:
         """Name the first setting that is not as it was, unless it is a horizon that is unused."""
-        for name in before | after:
+        # The environment's come first, since a change there also changes the agent's spec.
+        for name in sorted(before | after, key=lambda name: not name.startswith("env")):
             then, now = before.get(name), after.get(name)
             unused = name.endswith("spec.horizon") and not self.agent.needs_horizon
+            if then != now and name == "env.data":
+                raise ValueError(
+                    f"resume: {place} was run on other data; the table has changed, "
+                    "or one of label, rewards, drop and categorical has"
+                )
             if then != now and not unused:
                 raise ValueError(f"resume: {name} is {now}, but {place} was run with {then}")
 

@@ -104,7 +104,7 @@ class Recorder(Callback):
         except Exception as error:
             with suppress(OSError):
                 self._flush()
-            error.add_note(f"{self.folder.checkpoint} holds the run after {self.kept:,} rounds.")
+            error.add_note(f"{self.folder.checkpoint} holds the run after round {self.kept:,}.")
             raise
 
     def on_train_batch_end(self, trainer: Any, module: Any, outputs: Any, *_: Any) -> None:

@@ -52,16 +52,21 @@ def _evenly(rounds: np.ndarray) -> list[int]:
 
 
 def _aligned(results: SweepResults) -> dict[tuple[str, str], dict[str, Any]]:
-    """The settings that vary, alike in name and type: TensorBoard takes one run's for all."""
+    """The settings that vary within a class, and few others: TensorBoard shows five, by name.
+
+    They are alike in name and type, since it takes one run's for all.
+    """
     rows = {
-        labels: {"problem": labels[0], "label": labels[1], "n": len(results[labels].seeds)}
+        labels: {"problem": labels[0], "label": labels[1], "seeds": len(results[labels].seeds)}
         for labels in results.settings
     }
     for name in dict.fromkeys(name for row in results.settings.values() for name in row):
         column = [row.get(name, "") for row in results.settings.values()]
         if not all(type(value) in (int, float) for value in column):
             column = list(map(str, column))
-        if len(set(column)) > 1 or len(rows) == 1:
+        classes = [row.get(name.rpartition(".")[0]) for row in results.settings.values()]
+        varies = len(set(zip(classes, column, strict=True))) > len(set(classes))
+        if (varies and name not in ("env", "env.data")) or len(rows) == 1:  # `problem` names those
             for row, value in zip(rows.values(), column, strict=True):
                 row[name] = value
     return rows
