@@ -105,3 +105,28 @@ def test_a_missing_propensity_column_is_refused(capsys, frame, tmp_path):
     assert status == 1
     assert "'propensity' among timestamp, city, action, p, reward" in err
     assert run(capsys, frame, tmp_path, "--propensity", "p")[0] == 0
+
+
+def test_the_report_lists_the_actions(capsys, frame, tmp_path):
+    assert "2: cola, tea\n" in run(capsys, frame, tmp_path)[1]
+    assert "Actions: cola, tea\n" in run(capsys, frame, tmp_path, "--json")[2]
+
+
+@pytest.mark.parametrize("column", ["action", "choice"])
+def test_letters_in_another_case_are_no_new_actions(capsys, frame, tmp_path, column):
+    frame = frame.iloc[:, :5].assign(action=frame.action.str[0], choice="t")
+    frame.loc[300:, column] = frame[column].str.upper()
+    status, _, err = run(capsys, frame, tmp_path, "--target", "choice")
+    assert status == 1
+    assert f"column {column!r}: expected" in err
+    assert "in row 301" in err
+
+
+def test_a_counter_can_be_kept(capsys, frame, tmp_path):
+    frame = frame.iloc[:, :5].assign(reward=np.arange(600) // 300)
+    options = "--target", "uniform"
+    plain, counted = run(capsys, frame, tmp_path, *options), frame.assign(X=range(600))
+    assert run(capsys, counted, tmp_path, *options) == plain
+    status, out, _ = run(capsys, counted, tmp_path, *options, "--keep", "X")
+    assert status == 0
+    assert out != plain[1]

@@ -2,7 +2,9 @@
 
 import gzip
 import json
+import re
 import uuid
+from functools import partial
 
 import duckdb
 import numpy as np
@@ -67,6 +69,11 @@ def with_column(name, cells):
     return f"{name},{HEADER}\n" + "".join(body)
 
 
+def numbered(cat, dog, emu):
+    """The clean file, with other actions."""
+    return CLEAN.replace("cat", cat).replace("dog", dog).replace("emu", emu)
+
+
 SAVED = {
     "clean.csv": CLEAN,
     "tabs.tsv": CLEAN.replace(",", "\t"),
@@ -84,6 +91,7 @@ SAVED = {
     "line of spaces.csv": EUROPEAN.replace("25\n", "25\n  \n;;;\n"),
     "title.csv": "My pets, 2024\n\n# Saved: today\n" + CLEAN,
     "padded title.csv": "My pets,,,,\n,,,,\nLooks,,Outcome,,\n" + CLEAN,
+    "title with commas.csv": "Pets, seen, March 2024\nSaved, today, by hand,,\n" + CLEAN,
     "sep line.csv": "sep=;\n" + EUROPEAN,
     "decimal commas.csv": EUROPEAN,
     "decimal commas.tsv": EUROPEAN.replace(";", "\t").replace("\n\t", "\nNA\t"),
@@ -151,6 +159,16 @@ REFUSED = {
     "recurring ids": (with_column("user_id", [7, 7, 8, 9]), "'user_id': .* ids that recur"),
     "respelt category": (CLEAN.replace("4.5,red", "4.5,Red"), "'colour': .* 'red', got 'Red'"),
     "respelt action": (CLEAN.replace("emu", "Cat."), "the one spelling 'cat', got 'Cat.' in row 4"),
+    "respelt letter": (
+        CLEAN.replace("dog", "d").replace("emu", "D"),
+        "the one spelling 'd', got 'D' in row 4",
+    ),
+    "padded action": (numbered("1", "2", "01"), "the one spelling '1', got '01' in row 4"),
+    "padded decimals": (numbered("1.1", "2", "1.10"), "spelling '1.1', got '1.10' in row 4"),
+    "word among actions": (numbered("0", "1", "error"), "like the rest, got 'error' in row 4"),
+    "title above texts": ("Pets, 2024\nsize,kind,action\nbig,a,cat\n", "if line 1 is a title"),
+    "short header": (CLEAN.replace("size,", ""), "line 2, .* 5 cells where .* has 4"),
+    "one cell": (CLEAN + "1\n", "has 1 cell where"),
     "unknown action": (CLEAN.replace("emu", "?"), r"'action': .* known value, got '\?' in row 4"),
     "one action": (CLEAN.replace("dog", "cat").replace("emu", "cat"), "'action': expected 2 "),
 }
@@ -263,3 +281,77 @@ def test_parquets_own_types_do_not_become_categories(value, message, read, save)
     duckdb.connect().execute(f"COPY (SELECT *, {value} AS odd FROM '{source}') TO '{target}'")
     with pytest.raises(ValueError, match=f"'odd': .*{message}"):
         read(target.read_bytes(), "file.parquet")
+
+
+@pytest.mark.parametrize("title", ["Pets, March 2024", "Pets,March 2024,"])
+def test_a_title_may_fill_most_of_a_narrow_table(title, save):
+    cells = read_file(save(f"{title}\nsize,weight,label\n1,2,cat\n2,3,dog\n"))
+    assert list(cells) == ["size", "weight", "label"]
+    assert cells["size"].tolist() == [1, 2]
+
+
+def test_a_header_whose_last_column_has_no_name_is_no_title(save):
+    assert list(read_file(save("a,b,\nx,1,p\ny,2,q\n"))) == ["a", "b", "column2"]
+    assert list(read_file(save("a,b,\nx,u,p\ny,v,q\n"))) == ["a", "b", "column2"]
+
+
+@pytest.mark.parametrize(("name", "first"), [("X", 1), ("level_0", 0), ("n", 1)])
+def test_a_counter_is_an_index_under_any_name_unless_it_is_kept(name, first, read):
+    contents = with_column(name, range(first, first + 20))
+    assert read(contents) == sorted(EXPECTED * 5)
+    assert len(read(contents, keep=[name])[0]) == 9
+
+
+@pytest.mark.parametrize("cells", [range(19), range(2, 22), [0, 2, 1, *range(3, 20)]])
+def test_other_whole_numbers_are_features(cells, read):
+    assert len(read(with_column("n", cells))[0]) == 9
+
+
+def test_a_counter_stays_in_an_array_or_among_a_logs_named_features(save):
+    rows = [[row, "ab"[row % 2]] for row in range(30)]
+    assert Table(rows, [0, 1] * 15).schema.columns == ["0", "1"]
+    assert Log.from_file(save(with_column("n", range(20))), features="n").schema.columns == ["n"]
+
+
+@pytest.mark.parametrize("codes", [["1.1", "1.10"], ["01", "1"], ["1e2", "100"]])
+def test_declared_codes_stay_apart(codes, save):
+    path = save(with_column("Code", codes * 2))
+    for read in (Log.from_file, partial(Table.from_file, label="action")):
+        schema = read(path, categorical=["code"]).schema
+        assert schema.categories["Code"] == codes
+    again = Log.from_file(path, schema=Log.from_file(path, categorical="code").schema)
+    assert again.context.x[:, 2:4].tolist() == [[1, 0], [0, 1]] * 2
+
+    path = save(numbered(*codes, "2.0"))
+    table = Table.from_file(path, "action", categorical=["action"])
+    assert table.action_names == sorted([*codes, "2"])
+    log = Log.from_file(path, actions=[*codes, 2], target="action")
+    assert log.action.tolist() == log.chosen.tolist() == [0, 1, 0, 2]
+
+
+def test_a_number_finds_its_code_unless_two_would_fit(save):
+    log = Log.from_file(save(with_column("v", ["1.1", "1.10", "2.50", "3.0"])), categorical=["v"])
+    rows = [{"size": 1, "colour": "red", "v": v} for v in (2.5, 3.0, 1.1)]
+    assert log.schema.encode(rows[:2])[:, 2:6].argmax(1).tolist() == [2, 3]
+    with pytest.raises(ValueError, match=r"'v': expected a code as it is written, got '1\.1'"):
+        log.schema.encode(rows)
+    path = save(numbered("0.10", "0.20", "1"))
+    assert Log.from_file(path, actions=[0.2, 0.1, 1.0]).action.tolist() == [1, 0, 1, 2]
+
+
+def test_a_label_may_be_written_with_and_without_a_point(save):
+    path = save(numbered("1", "2.5", "1.0"))
+    assert Table.from_file(path, "action").action_names == ["1", "2.5"]
+
+
+@pytest.mark.parametrize("cell", ["NA", "?"])
+def test_a_word_for_a_gap_is_quoted(cell, save):
+    path = save(CLEAN.replace(",blue,dog,0,0.25", f"2,blue,dog,{cell},{cell}"))
+    for read in (
+        Log.from_file,
+        partial(Log.from_file, reward="size", drop=["reward"]),
+        partial(Table.from_file, label="reward"),
+        partial(Table.from_file, rewards=["reward", "propensity"]),
+    ):
+        with pytest.raises(ValueError, match=re.escape(f"got '{cell}' in row 2")):
+            read(path)

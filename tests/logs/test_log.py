@@ -229,3 +229,38 @@ def test_a_reduction_takes_the_contexts_alone():
     direct.warm_start(decision.context)
     assert warm.learned == 0
     torch.testing.assert_close(warm.state_dict(), direct.state_dict(), equal_nan=True)
+
+
+@pytest.mark.parametrize(
+    ("usual", "odd", "message"),
+    [
+        ("abc", ["A", "B", "C"] * 100, "the one spelling 'a', got 'A' in row 301"),
+        ("abc", ["error"], "as often as its propensity says, got 'error' in row 301"),
+        ([0, 1, 2], ["error"] * 100, "a number like the rest, got 'error' in row 301"),
+        ([0, 1, 2], [-1] * 100, "an index like the rest, got '-1' in row 301"),
+        ([0, 1, 1], [-1], "as often as its propensity says, got '-1' in row 301"),
+        ([0, 1, 2], [3, 3], "as often as its propensity says, got '3' in row 301"),
+    ],
+)
+def test_a_stray_value_is_no_action_unless_it_is_listed(usual, odd, message):
+    action = [*usual] * 100 + odd
+    parts = None, action, np.ones(len(action)), np.full(len(action), 1 / 3)
+    with pytest.raises(ValueError, match=f"{message}; .*--actions"):
+        Log(*parts)
+    names = list(dict.fromkeys(map(str, action)))
+    assert evaluate(Log(*parts, actions=names), "uniform", False).actions == names
+
+
+@pytest.mark.parametrize(
+    ("action", "propensity", "options"),
+    [
+        (["a", "b"] * 150 + ["c"], [0.499] * 300 + [0.002], {}),
+        ([0, 1] * 150 + [2], [1 / 3] * 301, {"probs": [1 / 3] * 3}),
+        ([-1, 0, 1] * 100, [1 / 3] * 300, {}),
+        ([f"item {k}" for k in range(300)], [0.5] * 300, {}),
+    ],
+    ids=["as rare as its propensity", "among the logger's probs", "a scale", "come and go"],
+)
+def test_real_actions_need_no_list(action, propensity, options):
+    log = Log(None, action, np.ones(len(action)), propensity, **options)
+    assert set(log.action_names) == set(map(str, action))

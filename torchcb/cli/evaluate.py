@@ -9,7 +9,7 @@ from typing import Any
 from torchcb.data import find, parse, read_file
 from torchcb.data.reading import read_names
 from torchcb.logs import Evaluation, Log, evaluate
-from torchcb.logs.fields import matching
+from torchcb.logs.fields import listed, matching
 from torchcb.logs.journal import MARK
 from torchcb.logs.reading import is_timestamp
 from torchcb.saving import load
@@ -58,6 +58,7 @@ def make_parser() -> ArgumentParser:
         ("features", "by default, all the other columns"),
         ("drop", "columns to leave out"),
         ("categorical", "columns whose numbers stand for categories"),
+        ("keep", "columns that are features, though they look like an index or an id"),
     ):
         add(f"--{name}", nargs="*", metavar="COLUMN", help=purpose)
     return parser
@@ -83,7 +84,9 @@ def read_log(options: Namespace, agent: Any) -> Log:
     """The log, with no more of its columns than the evaluation needs."""
     names = read_names(options.log)
     columns = ("action", "reward", "propensity", "probs", "mask", "features", "drop", "categorical")
-    parts = {name: value for name in columns if (value := getattr(options, name)) is not None}
+    parts = {
+        name: value for name in (*columns, "keep") if (value := getattr(options, name)) is not None
+    }
     known = list(options.actions or ())
     if known:
         parts["actions"] = int(known[0]) if len(known) == 1 and known[0].isdecimal() else known
@@ -107,7 +110,7 @@ def read_log(options: Namespace, agent: Any) -> Log:
         parts["model"] = options.model or MODEL
     if agent is None and ("model" in parts or options.model == "none"):
         drop += parts.get("features", ())
-        parts |= {"features": (), "categorical": ()}
+        parts |= {"features": (), "categorical": (), "keep": ()}
     if "features" not in parts:
         drop += usual
     return Log.from_file(options.log, **parts | {"drop": drop})
@@ -117,7 +120,8 @@ def usual_patterns(options: Namespace, names: list[str], known: list[str]) -> li
     """Those of TARGET and MODEL that name an action, as a lone "model_version" does not."""
     if not (patterns := [pattern for pattern in (TARGET, MODEL) if matching(pattern, names)]):
         return []
-    table = read_file(options.log, lambda names: [find(options.action, names, "action")])
+    action = options.action
+    table = read_file(options.log, lambda names: [find(action, names, "action")], [action])
     actions = {*known, *(parse(*table.popitem(), categorical=True).categories or ())}
     return [each for each in patterns if matching(each, names, actions).keys() & actions]
 
@@ -126,6 +130,7 @@ def print_json(evaluation: Evaluation, diagnostics: bool) -> None:
     rest = asdict(evaluation)
     estimates = rest.pop("estimates")
     print(json.dumps(estimates | ({"diagnostics": rest} if diagnostics else {}), indent=2))
+    print(f"Actions: {listed(evaluation.actions)}", file=sys.stderr)
     for warning in evaluation.warnings:
         print(f"Warning: {warning}", file=sys.stderr)
     print(evaluation.conclusion, file=sys.stderr)

@@ -1,5 +1,6 @@
 """Decide what each column of a table holds: numbers, or categories."""
 
+import math
 import re
 import unicodedata
 from collections import defaultdict
@@ -16,6 +17,8 @@ UNKNOWN = {"?", "#n/a", "n/a", "<na>", "na", "nan", "null", "\\n"}
 MISSING = UNKNOWN | {"", "-", "--", ".", "none"}
 #: A number with a decimal comma, separators, a currency, a percent sign or a short unit.
 NUMBER_LIKE = re.compile(r"[^\w<>]{0,3}\d[\d.,'\s]*([eE][-+]?\d+)?(\W{0,2}|\s[^\W\d]{1,3})")
+#: A plain number's sign, whole part and decimals, without the zeros that pad them.
+PADDED = re.compile(r"(?:\+|(-))?0*(0|[1-9]\d*)(?:\.(\d*[1-9])?0*)?")
 #: Such as 12kg or USD 12. A few of them are categories, as 3G and 4G are.
 MEASURE, FEW_MEASURES = re.compile(r"([A-Z]{3} |[<>~] ?)?-?\d[\d.,]* ?[^\d\s]{0,8}"), 10
 #: A month's name or its short form, but not "Market" or "Octane".
@@ -34,11 +37,15 @@ DATE = re.compile(
 
 @dataclass(eq=False)
 class Column:
-    """Numbers, with NaN where one is missing; or indices into `categories`, where "" is missing."""
+    """Numbers, with NaN where one is missing; or indices into `categories`, where "" is missing.
+
+    Numbers may come with the `cells` that they were read from, for a message to quote.
+    """
 
     name: str
     values: np.ndarray
     categories: list[str] | None = None
+    cells: np.ndarray | None = None
 
     def missing(self) -> np.ndarray:
         if self.categories is None:
@@ -53,12 +60,26 @@ class Column:
         """Raise an error about the first of `rows` that is True, if there is one."""
         if rows.any():
             row = int(rows.argmax())
-            cell = self.values[row].item()
-            cell = cell if self.categories is None else self.categories[cell]
-            got = "an empty cell" if self.missing()[row] else f"{cell!r:.40}"
             raise ValueError(
-                f"column {self.name!r}: expected {expected}, got {got} in row {row + 1}{advice}"
+                f"column {self.name!r}: expected {expected}, "
+                f"got {self._quote(row)} in row {row + 1}{advice}"
             )
+
+    def _quote(self, row: int) -> str:
+        cell = self.values[row].item()
+        if self.categories is not None:
+            cell = self.categories[cell]
+        elif np.isnan(cell) and self.cells is not None:
+            if self.cells[row] is np.ma.masked:
+                cell = ""
+            elif self.cells.dtype.kind != "f":
+                cell = as_text(self.cells[row])
+        return "an empty cell" if cell == "" else f"{cell!r:.40}"
+
+
+def counted(count: int, noun: str) -> str:
+    """Such as "1 row" or "1,000 rows"."""
+    return f"{count:,} {noun}{'s' * (count != 1)}"
 
 
 def is_named(table: Any) -> bool:
@@ -94,7 +115,7 @@ def find(name: str, names: Collection[str], role: str) -> str:
 def find_all(wanted: str | Iterable[str], names: Collection[str], role: str) -> list[str]:
     """`find` for one name or many."""
     exact, loose, found = set(names), defaultdict(list), []
-    if not exact.issuperset(wanted := [wanted] if isinstance(wanted, str) else list(wanted)):
+    if not exact.issuperset(wanted := as_list(wanted)):
         for name in names:
             loose[_plain(name)].append(name)
     for name in wanted:
@@ -106,6 +127,17 @@ def find_all(wanted: str | Iterable[str], names: Collection[str], role: str) -> 
     return found
 
 
+def among(wanted: Iterable[str], names: Iterable[str]) -> set[str]:
+    """The columns that any of `wanted` may mean. Unlike `find_all`, it refuses nothing."""
+    loose = set(map(_plain, wanted))
+    return {name for name in names if _plain(name) in loose}
+
+
+def as_list(wanted: str | Iterable[str]) -> list[str]:
+    """One name or many."""
+    return [wanted] if isinstance(wanted, str) else list(wanted)
+
+
 def parse(name: str, cells: np.ndarray, categorical: bool = False) -> Column:
     """Numbers if all the cells are numbers or missing, or else categories in order of appearance.
 
@@ -114,7 +146,7 @@ def parse(name: str, cells: np.ndarray, categorical: bool = False) -> Column:
     if cells.ndim != 1:
         raise ValueError(f"column {name!r}: expected one value a row, got shape {cells.shape}")
     if not categorical and (numbers := read_numbers(cells)) is not None:
-        return Column(name, numbers)
+        return Column(name, numbers, cells=cells)
     column = _categories(name, cells)
     if not categorical:
         _refuse_near_numbers(column)
@@ -141,6 +173,11 @@ def read_number(text: str) -> float | None:
         return np.nan if text.strip().casefold() in MISSING else None
 
 
+def is_number(text: str) -> bool:
+    """Whether a text spells a finite number, and not a word or a gap."""
+    return (number := read_number(text)) is not None and math.isfinite(number)
+
+
 def as_text(cell: Any) -> str:
     """The category that a cell stands for; "" for a missing one."""
     if isinstance(cell, str):
@@ -150,26 +187,38 @@ def as_text(cell: Any) -> str:
 
 
 def spelling(text: str) -> str:
-    """What "Yes", "yes." and "yes" have in common."""
-    return _plain(text).rstrip(".")
+    """What "Yes", "yes." and "yes" have in common, or "01.10" and "1.1"."""
+    if number := PADDED.fullmatch(text := _plain(text)):
+        text = "{}{}.{}".format(*number.groups(""))
+    return text.rstrip(".")
 
 
-def refuse_respellings(column: Column, remedy: str = "list the column as categorical") -> None:
-    """Refuse a "Yes" or a "yes." among "yes", where each text would stand for another thing."""
+def refuse_respellings(
+    column: Column, remedy: str = "list the column as categorical", letters: bool = False
+) -> None:
+    """Refuse a "Yes" or a "yes." among "yes", where each text would stand for another thing.
+
+    Codes of one letter often do differ by case, so "A" among "a" is refused only with `letters`.
+    """
     spellings: dict[str, str] = {}
     for index, text in enumerate(column.categories or ()):
         loose = spelling(text)
-        if len(loose) > 1 and (first := spellings.setdefault(loose, text)) != text:
+        doubtful = len(loose) > 1 or loose.isdecimal() or (letters and loose.isalpha())
+        if doubtful and (first := spellings.setdefault(loose, text)) != text:
             advice = f"; if they do differ, {remedy}"
             column.refuse(column.values == index, f"the one spelling {first!r}", advice)
 
 
 def refuse_doubtful_actions(column: Column, remedy: str = "list the column as categorical") -> None:
-    """Refuse the texts that would become actions by mistake: respellings, "NA" and "?"."""
+    """Refuse what would become an action by mistake: "NA", a respelling, a word among numbers."""
     if column.categories is not None:
         unknown = column.where(lambda text: text.casefold() in UNKNOWN)
         column.refuse(unknown, "a known value", f"; if that is one, {remedy}")
-        refuse_respellings(column, remedy)
+        refuse_respellings(column, remedy, letters=True)
+        numbers = set(filter(is_number, column.categories))
+        if _are_most(numbers, _counts(column)):
+            words = column.where(lambda text: text != "" and text not in numbers)
+            column.refuse(words, "a number like the rest", f"; if that is an action, {remedy}")
 
 
 def _plain(text: str) -> str:
@@ -191,21 +240,27 @@ def _categories(name: str, cells: np.ndarray) -> Column:
     return Column(name, np.fromiter(map(codes.__getitem__, raw), np.int64, len(raw)), list(index))
 
 
+def _counts(column: Column) -> dict[str, int]:
+    """How many rows each category has."""
+    return dict(zip(column.categories or (), np.bincount(column.values).tolist(), strict=True))
+
+
+def _are_most(texts: Collection[str], counts: Mapping[str, int]) -> bool:
+    """Whether these are most of the counted texts, by their variety or by their rows."""
+    rows = sum(counts[text] for text in texts)
+    return 2 * len(texts) > len(counts) or 2 * rows > sum(counts.values())
+
+
 def _refuse_near_numbers(column: Column) -> None:
-    """Refuse texts that are mostly dates or like numbers, by their rows or by their variety."""
-    counts = dict(zip(column.categories or (), np.bincount(column.values).tolist(), strict=True))
-    given = [text for text in islice(counts, 10_000) if text.casefold() not in MISSING]
-
-    def most(texts: Collection[str]) -> bool:
-        rows = sum(counts[text] for text in texts)
-        return 2 * len(texts) > len(given) or 2 * rows > sum(counts[text] for text in given)
-
-    if most(dates := set(filter(DATE.fullmatch, given))):
+    """Refuse texts that are mostly dates or like numbers."""
+    first = islice(_counts(column).items(), 10_000)
+    given = {text: rows for text, rows in first if text.casefold() not in MISSING}
+    if _are_most(dates := set(filter(DATE.fullmatch, given)), given):
         advice = "; drop this column of dates or times, make it numbers, or list it as categorical"
         column.refuse(column.where(dates.__contains__), "a number or a category", advice)
     alike = {text for text in given if NUMBER_LIKE.fullmatch(text) or read_number(text) is not None}
     measures = set(filter(MEASURE.fullmatch, given))
-    if most(alike | measures if len(measures) > FEW_MEASURES else alike):
+    if _are_most(alike | measures if len(measures) > FEW_MEASURES else alike, given):
         advice = "; write plain numbers such as 1234.5, or list the column as categorical"
         words = column.where(lambda text: read_number(text) is None)
         column.refuse(words, "a number like the rest", advice)

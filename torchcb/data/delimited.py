@@ -5,7 +5,7 @@ file it takes longer than the reading.
 """
 
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from contextlib import suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -25,6 +25,11 @@ NO_LIST = r"[-+]?\d*,0\d+(?:[eE][-+]?\d+)?"
 #: A cell as a number, or as infinity if it is a word, a code like 007, or like 3_1.
 NUMBER = """CASE WHEN cell >= '00' AND cell < '0:' OR contains(cell, '_') THEN 'inf'::DOUBLE
     ELSE coalesce(try_cast(cell AS DOUBLE), if(trim(cell) <> '', 'inf'::DOUBLE, NULL)) END"""
+#: A code as a number, or as infinity if the number would not give its text back, as for 1.10.
+CODE = r"""CASE WHEN regexp_full_match(cell, ' *(0|-?[1-9]\d*)(\.0)? *')
+    THEN try_cast(cell AS DOUBLE) WHEN trim(cell) <> '' THEN 'inf'::DOUBLE END"""
+#: Programs write the code 1 as 1.0 if its column has gaps or fractions.
+WHOLE = r"regexp_replace(cell, '^(-?\d+)\.0$', '\1')"
 TEXT = "nullif(trim(cell), '')"
 CHECK_POINT = f"""if(regexp_full_match(cell, '{GROUPED.format(".")}'), error('the point in ' || cell
     || ' may set off decimals or thousands; save the file without thousands separators, or with '
@@ -33,20 +38,25 @@ COMMA_TO_POINT = rf"regexp_replace(cell, '^{DECIMAL.format(',')}$', '\1.\2')"
 
 
 def read_delimited(
-    database: Any, path: Path, layout: Layout, names: Sequence[str]
+    database: Any, path: Path, layout: Layout, names: Sequence[str], codes: Collection[str]
 ) -> list[np.ndarray]:
-    """The columns with these names. A file that is not plain CSV is read through a plain copy."""
+    """The columns with these names, of which `codes` keep their spelling.
+
+    A file that is not plain CSV is read through a plain copy.
+    """
     import duckdb
 
     if layout.line == 1:
         with suppress(duckdb.InvalidInputException):
-            return _read(database, path, layout, names)
+            return _read(database, path, layout, names, codes)
     with TemporaryDirectory() as folder:
         layout.copy(path, plain := Path(folder, path.stem + ".csv"))
-        return _read(database, plain, layout, names)
+        return _read(database, plain, layout, names, codes)
 
 
-def _read(database: Any, path: Path, layout: Layout, names: Sequence[str]) -> list[np.ndarray]:
+def _read(
+    database: Any, path: Path, layout: Layout, names: Sequence[str], codes: Collection[str]
+) -> list[np.ndarray]:
     keys = {name: f"c{place}" for place, name in enumerate(layout.names)}
     table = database.read_csv(
         literal(path),
@@ -78,11 +88,17 @@ def _read(database: Any, path: Path, layout: Layout, names: Sequence[str]) -> li
     texts = list(set(names).difference(numeric))
     numbers = {text for name in numeric for text in layout.sample[name]}
     pointed = _to_decimal_points(numbers, layout.separator)
-    found = read((numeric, [*pointed, NUMBER]), (texts, [TEXT]))
+    plain, coded = _apart(numeric, codes)
+    found = read((plain, [*pointed, NUMBER]), (coded, [*pointed, CODE]), (texts, [TEXT]))
     # From 2**53 on, float64 cannot tell ids apart.
     if odd := [name for name in numeric if (abs(np.ma.filled(found[name], 0)) >= 2**53).any()]:
-        found |= read((odd, [*pointed, TEXT]))
+        plain, coded = _apart(odd, codes)
+        found |= read((plain, [*pointed, TEXT]), (coded, [*pointed, TEXT, WHOLE]))
     return [found[name] for name in names]
+
+
+def _apart(names: list[str], codes: Collection[str]) -> tuple[list[str], list[str]]:
+    return [name for name in names if name not in codes], [name for name in names if name in codes]
 
 
 def _mostly_numbers(texts: set[str]) -> bool:

@@ -3,17 +3,20 @@
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from torch import Tensor
 
 from torchcb.core.memory import check_memory
-from torchcb.data.columns import Column, find_all, parse, read_numbers, refuse_respellings
+from torchcb.data.columns import Column, as_list, find_all, parse, read_numbers, refuse_respellings
 from torchcb.data.schema import Schema
 
 MAX_CATEGORIES = 1000
 #: Means and deviations are taken over at most this many evenly spaced rows.
 SCALE_ROWS = 2**14
+#: In fewer rows than this, a real quantity may well run 1, 2, 3 and so on.
+COUNTER_ROWS = 20
 #: What programs call an index that they save; what people call an id; and a row's number.
 INDEX_NAME = re.compile(r"|column0|unnamed: ?0(\.\d+)?|__index_level_0__|\.\.\.1|row\.?names")
 ID_NAME = re.compile(
@@ -74,7 +77,10 @@ class Features:
     def from_columns(cls, columns: Sequence[Column], standardize: bool = True) -> "Features":
         """Encode the columns that `parse_features` gave."""
         if not columns:
-            raise ValueError("features: expected at least one column, got none")
+            raise ValueError(
+                "features: expected at least one column, got none; one that numbers the rows "
+                "counts only if it is listed in keep"
+            )
         numbers = [column.values for column in columns if column.categories is None]
         texts = [column for column in columns if column.categories is not None]
         matrix = side_by_side("features", numbers, len(columns[0].values))
@@ -89,19 +95,25 @@ class Features:
         return self.schema.expand(self.numbers.take(rows, axis=0), self.hot.take(rows, axis=0))
 
 
-def parse_features(columns: Mapping[str, np.ndarray], categorical: Sequence[str]) -> list[Column]:
-    """Parse each column. One that is empty, or only numbers the rows, is left out."""
+def parse_features(
+    columns: Mapping[str, np.ndarray], categorical: Sequence[str], keep: Sequence[str] = ()
+) -> list[Column]:
+    """Parse each column. An empty one is left out, and so is an index or id that `keep` lacks."""
     chosen, features = set(find_all(categorical, columns, "categorical")), []
+    kept = set(find_all(keep, columns, "keep"))
     for name, cells in columns.items():
         words = re.sub("(?<=[a-z])(?=[A-Z])", " ", name).strip().casefold()
-        is_id = ID_NAME.fullmatch(words) and not _has_fractions(read_numbers(cells))
+        named_id = ID_NAME.fullmatch(words) and name not in kept
+        is_id = named_id and not _has_fractions(read_numbers(cells))
         # Ids may be too long for float64, and may mix numbers with words.
         if is_id and _all_differ(parse(name, cells, categorical=cells.dtype.kind != "f")):
             continue
         column = parse(name, cells, name in chosen)
         # Beside a column1, a column0 is the first feature of a table that had no header.
         is_index = INDEX_NAME.fullmatch(words) and not (name == "column0" and "column1" in columns)
-        if column.missing().all() or _numbers_the_rows(column, words, bool(is_index)):
+        if column.missing().all():
+            continue
+        if name not in kept and _numbers_the_rows(column, words, bool(is_index)):
             continue
         if is_id:
             _refuse_ids_as_numbers(column)
@@ -110,6 +122,12 @@ def parse_features(columns: Mapping[str, np.ndarray], categorical: Sequence[str]
             refuse_respellings(column)
         features.append(column)
     return features
+
+
+def coded(options: Mapping[str, Any]) -> list[str]:
+    """The columns that a table's or a log's options make categories."""
+    schema = options.get("schema")
+    return [*as_list(options.get("categorical", ())), *(schema.categories if schema else ())]
 
 
 def side_by_side(role: str, columns: Sequence[np.ndarray], rows: int) -> np.ndarray:
@@ -121,11 +139,21 @@ def side_by_side(role: str, columns: Sequence[np.ndarray], rows: int) -> np.ndar
 
 def _numbers_the_rows(column: Column, words: str, is_index: bool) -> bool:
     """An index or an id gives the label away in a table that is sorted by label."""
+    if _is_counter(column):
+        return True
     named = INDEX_NAME.fullmatch(words) or NUMBER_NAME.fullmatch(words)
     if not named or _has_fractions(column.values):
         return False
     # An index starts again where frames were joined.
     return (is_index and column.categories is None) or _all_differ(column)
+
+
+def _is_counter(column: Column) -> bool:
+    """Whether it counts the rows in order, from 0 or from 1."""
+    values = column.values
+    if column.categories is not None or len(values) < COUNTER_ROWS or values[0] not in (0, 1):
+        return False
+    return bool(values[-1] - values[0] == len(values) - 1 and (np.diff(values) == 1).all())
 
 
 def _has_fractions(numbers: np.ndarray | None) -> bool:

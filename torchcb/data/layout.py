@@ -12,6 +12,7 @@ from itertools import islice
 from pathlib import Path
 from typing import TextIO
 
+from torchcb.data.columns import counted, is_number, read_number
 from torchcb.data.database import is_gzipped
 
 #: Where two fit equally well the first wins, since commas are also decimal marks.
@@ -41,7 +42,7 @@ class Layout:
 
     @classmethod
     def of(cls, path: Path) -> "Layout":
-        """The header is the first row that fills more than half as many cells as the fullest."""
+        """The layout that the head of a file shows."""
         with _opened(path) as file:
             head = [*islice(file, HEAD_LINES), *file.readlines(HEAD_CHARACTERS)]
         if not "".join(head).strip(f" \n{SEPARATORS}"):
@@ -54,15 +55,19 @@ class Layout:
                 f"got the one column {head[0].strip()!r:.50}"
             )
         rows = list(_rows(head, separator, strict=False))  # the head may end inside a quote
-        fullest = max(_filled(cells) for _, cells in rows if len(cells) == width)
-        line, header = next(row for row in rows if 2 * _filled(row[1]) > fullest)
+        line, header = _header(rows, width)
         names = [name.strip() or f"column{index}" for index, name in enumerate(header)]
         name, count = Counter(names).most_common(1)[0]
         if count > 1:
             raise ValueError(f"{path}: {count} columns are named {name!r}, in line {line}")
         below = [cells for at, cells in rows if at > line and len(cells) >= len(names)]
         sample = {name: {cells[i].strip() for cells in below} for i, name in enumerate(names)}
-        return cls(separator, line, names, sample)
+        layout = cls(separator, line, names, sample)
+        after = next((row for row in rows if row[0] > line), None)
+        if len(names) < width and after and _filled(after[1][len(names) :]):
+            misfit = layout._misfit(*after)
+            raise ValueError(f"{path}: {misfit}; if line {line} is a title, delete it")
+        return layout
 
     def copy(self, path: Path, plain: Path) -> None:
         """Write the table alone: with no title, no blank rows and one kind of line end."""
@@ -71,11 +76,14 @@ class Layout:
             writer = csv.writer(copy, delimiter=self.separator)
             for line, cells in _rows(file, self.separator, self.line):
                 if len(cells) < width or _filled(cells[width:]):
-                    raise csv.Error(
-                        f"line {line}, {self.separator.join(cells)!r:.50}, has {len(cells)} "
-                        f"cells where the header in line {self.line} has {width}"
-                    )
+                    raise csv.Error(self._misfit(line, cells))
                 writer.writerow(cells[:width])
+
+    def _misfit(self, line: int, cells: list[str]) -> str:
+        return (
+            f"line {line}, {self.separator.join(cells)!r:.50}, has {counted(len(cells), 'cell')} "
+            f"where the header in line {self.line} has {len(self.names)}"
+        )
 
 
 @contextmanager
@@ -105,6 +113,20 @@ def _rows(
     except csv.Error as error:
         if strict:
             raise csv.Error(f"line {line} has a stray or unclosed quote ({error})") from error
+
+
+def _header(rows: list[Row], width: int) -> Row:
+    """The first row that fills more than half as many cells as the fullest.
+
+    That is a title if it stops short, and the first row that does not has words above numbers.
+    """
+    fullest = max((cells for _, cells in rows if len(cells) == width), key=_filled)
+    rows = [row for row in rows if 2 * _filled(row[1]) > _filled(fullest)]
+    last = max(place for place, cell in enumerate(fullest) if cell.strip())
+    whole = next(place for place, (_, cells) in enumerate(rows) if _filled(cells[last:]))
+    words = all(read_number(cell) is None for cell in rows[whole][1] if cell.strip())
+    below = (cell.replace(",", ".") for _, cells in rows[whole + 1 :] for cell in cells)
+    return rows[whole if whole and words and any(map(is_number, below)) else 0]
 
 
 def _usual_width(lines: list[str], separator: str) -> tuple[int, int]:

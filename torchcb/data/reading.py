@@ -1,6 +1,6 @@
 """Read a table, from a file or from OpenML, as one array for each column."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
 from os import PathLike
 from pathlib import Path
@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from torchcb.data.columns import among
 from torchcb.data.database import connected, fetch, is_gzipped, is_parquet, literal
 from torchcb.data.delimited import read_delimited
 from torchcb.data.layout import Layout
@@ -25,17 +26,20 @@ JSON: dict[str, Any] = {
 
 
 def read_file(
-    path: str | PathLike[str], choose: Callable[[list[str]], list[str]] = list
+    path: str | PathLike[str],
+    choose: Callable[[list[str]], list[str]] = list,
+    codes: Iterable[str] = (),
 ) -> dict[str, np.ndarray]:
     """The columns of Parquet, JSON Lines, or delimited text with a header. Text may be gzipped.
 
-    `choose` picks from the columns' names. The others never reach memory.
+    `choose` picks from the columns' names. The others never reach memory. In the columns that
+    `codes` names, numbers stand for things, so 1.10 stays apart from 1.1.
     """
     path = _existing(path)
     with connected(path) as database:
         if (table := _typed_table(database, path)) is None:
             names = choose((layout := Layout.of(path)).names)
-            cells = read_delimited(database, path, layout, names)
+            cells = read_delimited(database, path, layout, names, among(codes, names))
         else:
             names = choose(table.columns)
             cells = fetch(_chosen(table, names), path)

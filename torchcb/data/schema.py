@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from functools import cached_property
@@ -95,6 +96,9 @@ class Schema:
         for index, (name, (first, known)) in enumerate(self._places.items()):
             cells = as_array(columns[len(self.numbers) + index])
             column = parse(name, cells, categorical=True)
+            if cells.dtype.kind == "f" and (twins := self._twins[name]):
+                advice = "; give the column as text, or list it as categorical"
+                column.refuse(column.where(twins.__contains__), "a code as it is written", advice)
             texts = column.categories or ()
             places = [known.get(text, known.get(spelling(text), ~first)) for text in texts]
             hot[:, index] = np.array(places, dtype=np.int32)[column.values]
@@ -141,8 +145,16 @@ class Schema:
         return np.array(self.mean), np.array(self.deviation)
 
     @cached_property
+    def _twins(self) -> dict[str, set[str]]:
+        """Each text column's spellings that several categories share, as 1.1 and 1.10 do."""
+        return {
+            name: {loose for loose, count in Counter(map(spelling, texts)).items() if count > 1}
+            for name, texts in self.categories.items()
+        }
+
+    @cached_property
     def _places(self) -> dict[str, tuple[int, dict[str, int]]]:
-        """Each text column's first feature, and each category's, as written or in any case."""
+        """Each text column's first feature, and each category's, as written or respelt."""
         places, first = {}, len(self.numbers) + len(self.gaps)
         for name, texts in self.categories.items():
             exact = {text: place for place, text in enumerate(texts, first)}
@@ -159,7 +171,8 @@ def as_numbers(name: str, cells: np.ndarray, required: bool = True) -> np.ndarra
         numbers = {text: TRUTHS.get(text.casefold(), read_number(text)) for text in texts}
         column.refuse(column.where(lambda text: numbers[text] is None), "a number")
         values = np.array(list(numbers.values()), dtype=np.float64)[column.values]
-    Column(name, values).refuse(~np.isfinite(values) if required else np.isinf(values), "a number")
+    wrong = ~np.isfinite(values) if required else np.isinf(values)
+    Column(name, values, cells=cells).refuse(wrong, "a number")
     return values
 
 

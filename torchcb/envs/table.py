@@ -14,8 +14,15 @@ from torchcb.core.checks import check_count, check_finite, check_seed
 from torchcb.core.files import digest
 from torchcb.core.memory import check_memory
 from torchcb.data import Column, Features, Schema, as_columns, find, parse, read_file, read_openml
-from torchcb.data.columns import as_array, find_all, is_named, refuse_doubtful_actions
-from torchcb.data.encoding import parse_features, side_by_side
+from torchcb.data.columns import (
+    as_array,
+    as_list,
+    counted,
+    find_all,
+    is_named,
+    refuse_doubtful_actions,
+)
+from torchcb.data.encoding import coded, parse_features, side_by_side
 from torchcb.envs.base import Environment, Rounds
 
 MAX_ACTIONS = 10_000
@@ -36,6 +43,7 @@ class Table(Environment):
         passes: How many times each row is played, in a new order each time.
         seed: Fixes the order.
         schema: Encode columns and actions by name as this says, such as a trained `agent.schema`.
+        keep: The names of columns that are features, though they look like an index or an id.
 
     Attributes:
         action_names: The label, or the column of rewards, that each action stands for.
@@ -53,6 +61,7 @@ class Table(Environment):
         passes: int = 1,
         seed: int = 0,
         schema: Schema | None = None,
+        keep: Sequence[str] = (),
     ) -> None:
         super().__init__()
         if (labels is None) == (rewards is None):
@@ -69,13 +78,15 @@ class Table(Environment):
             bounds = (self._answers.min().item(), self._answers.max().item())
         self._x: Features | np.ndarray
         if schema is None:
-            self._x = _encode(features, categorical, standardize)
+            self._x = _encode(features, categorical, keep, standardize)
         else:
             self._x = Features(schema, *schema.compact(features))
             self._answers = _reordered(self._answers, self.action_names, schema.actions)
             self.action_names = schema.actions
         if len(self._x) != len(self._answers):
-            raise ValueError(f"features: expected {len(self._answers)} rows, got {len(self._x)}")
+            raise ValueError(
+                f"features: expected {counted(len(self._answers), 'row')}, got {len(self._x)}"
+            )
         self.spec = Spec(
             self._x.schema.size if isinstance(self._x, Features) else _shape(self._x),
             len(self.action_names),
@@ -106,8 +117,10 @@ class Table(Environment):
             drop: Columns to leave out.
             options: As for `Table`.
         """
-        columns = read_file(path, lambda names: _without(drop, names))
-        return cls._from_columns(columns, label or (None if rewards else "label"), rewards, options)
+        label = label or (None if rewards else "label")
+        codes = [*as_list(label or ()), *coded(options)]
+        columns = read_file(path, lambda names: _without(drop, names), codes)
+        return cls._from_columns(columns, label, rewards, options)
 
     @classmethod
     def from_openml(
@@ -212,7 +225,9 @@ def _apart(
     return columns, labels, [*categorical, *(name for name in declared if name in columns)]
 
 
-def _encode(features: Any, categorical: Sequence[str], standardize: bool) -> Features | np.ndarray:
+def _encode(
+    features: Any, categorical: Sequence[str], keep: Sequence[str], standardize: bool
+) -> Features | np.ndarray:
     if not (is_named(features) or categorical or np.ma.is_masked(features)):
         features = np.asarray(as_array(features))
         if features.ndim == 2 and features.dtype in (np.float32, np.float64) and len(features):
@@ -223,7 +238,8 @@ def _encode(features: Any, categorical: Sequence[str], standardize: bool) -> Fea
     columns = as_columns(features)
     if len(lengths := {len(cells) for cells in columns.values()}) > 1:
         raise ValueError(f"features: expected columns of one length, got {sorted(lengths)}")
-    return Features.from_columns(parse_features(columns, categorical), standardize)
+    keep = keep if is_named(features) else list(columns)  # an array has no index column
+    return Features.from_columns(parse_features(columns, categorical, keep), standardize)
 
 
 def _shape(array: np.ndarray) -> int | tuple[int, ...]:
@@ -231,12 +247,17 @@ def _shape(array: np.ndarray) -> int | tuple[int, ...]:
 
 
 def _parse_labels(name: str, cells: np.ndarray, categorical: bool = False) -> Column:
-    """Ids too long for float64 to tell apart are read as text."""
+    """Labels that float64 cannot tell apart are read as text: long ids, or 1.1 and 1.10."""
     column = parse(name, cells, categorical)
     long = np.abs(column.values) >= 2**53
     if cells.dtype.kind == "f":
         column.refuse(long, "a label that float64 holds exactly", "; give long ids as text")
-    return parse(name, cells, categorical=True) if long.any() else column
+    if column.categories is not None or (cells.dtype.kind in "biuf" and not long.any()):
+        return column
+    texts = parse(name, cells, categorical=True)
+    written = {text.removesuffix(".0") for text in texts.categories or ()}
+    merged = not column.missing().any() and len(written) > len(np.unique(column.values))
+    return texts if long.any() or merged else column
 
 
 def _classes(labels: Any) -> tuple[list[str], np.ndarray]:
@@ -247,7 +268,7 @@ def _classes(labels: Any) -> tuple[list[str], np.ndarray]:
     if not 2 <= len(values) <= min(MAX_ACTIONS, max(100, len(column.values) // 2)):
         raise ValueError(
             f"column {column.name!r}: expected 2 to {MAX_ACTIONS:,} classes that recur, "
-            f"got {len(values):,} in {len(column.values):,} rows"
+            f"got {len(values):,} in {counted(len(column.values), 'row')}"
         )
     if column.categories is None:
         names = [str(value).removesuffix(".0") for value in values.tolist()]

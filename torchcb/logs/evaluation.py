@@ -98,7 +98,15 @@ class _Judge:
             verdict = "better" if lift.low > 0 else "worse" if lift.high < 0 else verdict
         figures = len(weight), self.effective, self.largest, self.mean, rows.unsupported
         return Evaluation(
-            estimates, self.logged, lift, best, verdict, *figures, self.confidence, self.warnings()
+            estimates,
+            self.logged,
+            lift,
+            best,
+            verdict,
+            *figures,
+            self.confidence,
+            self.warnings(),
+            list(rows.actions),
         )
 
     def weighted(

@@ -10,10 +10,13 @@ import numpy as np
 
 from torchcb.core.memory import check_memory
 from torchcb.data import Column, parse
-from torchcb.data.columns import as_array, refuse_doubtful_actions, spelling
+from torchcb.data.columns import as_array, is_number, refuse_doubtful_actions, spelling
 from torchcb.data.schema import as_numbers
 
 MAX_ACTIONS = 100_000
+#: A stray value has at most this share of the rows, and its rows stand for less than this share.
+STRAY_ROWS, STRAY_REACH = 0.01, 0.05
+NAME_THEM = "list them all in actions (--actions)"
 
 
 def matching(pattern: str, names: Iterable[str], actions: Iterable[str] = ()) -> dict[str, str]:
@@ -60,7 +63,11 @@ def name_actions(column: Column, count: int | None) -> list[str]:
     name, and names are sorted.
     """
     seen = in_order(column.categories or ())
-    refuse_doubtful_actions(column, "name the actions")
+    refuse_doubtful_actions(column, NAME_THEM)
+    # Beside indices, -1 is how programs write "none". But -1, 0 and 1 are a scale.
+    if len(seen) > 3 and seen[0].startswith("-") and seen[1:] == numbered(len(seen) - 1):
+        negative = column.where(seen[0].__eq__)
+        column.refuse(negative, "an index like the rest", f"; if that is an action, {NAME_THEM}")
     if all(text.isdecimal() and text == str(int(text)) for text in seen):
         top = int(seen[-1])
         if count and top < count:
@@ -68,10 +75,26 @@ def name_actions(column: Column, count: int | None) -> list[str]:
         if not count and seen[0] == "0" and len(seen) <= top < MAX_ACTIONS:
             raise ValueError(
                 f"column {column.name!r}: expected actions that skip no number, got "
-                f"{_listed(seen)}; pass actions (--actions): the names if these are codes, "
+                f"{listed(seen)}; pass actions (--actions): the names if these are codes, "
                 "or how many there are if these are indices"
             )
     return seen
+
+
+def refuse_strays(column: Column, propensity: np.ndarray) -> None:
+    """Refuse a value, such as "error", that is far rarer than its propensities say.
+
+    A row stands for 1 / propensity rows, so those of an action that could always be played stand
+    for about the whole log, however few they are. Where many rows fall short, the actions come
+    and go, and that says nothing.
+    """
+    size, rows = len(propensity), np.bincount(column.values)
+    reach = np.bincount(column.values, 1 / propensity) / size
+    stray = (reach < STRAY_REACH) & (rows <= max(1, STRAY_ROWS * size))
+    if 0 < rows[stray].sum() <= STRAY_REACH * size:
+        advice = f"; delete such rows, or if that is an action, {NAME_THEM}"
+        expected = "an action that is played about as often as its propensity says"
+        column.refuse(stray[column.values], expected, advice)
 
 
 def numbered(count: int) -> list[str]:
@@ -79,10 +102,13 @@ def numbered(count: int) -> list[str]:
 
 
 def rename(column: Column, known: Sequence[str]) -> np.ndarray:
-    """Each row's index into `known`."""
-    places = {text: place for place, text in enumerate(known)}
-    indices = np.array([places.get(text, -1) for text in column.categories or ()])[column.values]
-    column.refuse(indices < 0, f"one of the actions {_listed(known)}")
+    """Each row's index into `known`. A column that has no 0.1 may write that action as 0.10."""
+    places, texts = {text: place for place, text in enumerate(known)}, column.categories or []
+    if others := sorted(filter(is_number, set(texts) - set(known))):
+        free = {spelling(text): places[text] for text in sorted(set(known) - set(texts))}
+        places |= {text: free.pop(spelling(text), -1) for text in others}
+    indices = np.array([places.get(text, -1) for text in texts])[column.values]
+    column.refuse(indices < 0, f"one of the actions {listed(known)}")
     return indices
 
 
@@ -141,7 +167,7 @@ def stack(name: str, cells: np.ndarray, ragged: bool = False) -> tuple[np.ndarra
     return stacked, lengths
 
 
-def _listed(names: Sequence[str]) -> str:
+def listed(names: Sequence[str]) -> str:
     return ", ".join(names[:12]) + ", ..." * (len(names) > 12)
 
 

@@ -22,14 +22,15 @@ from torchcb.core.checks import (
 )
 from torchcb.core.records import Rows, take
 from torchcb.data import Column, Features, Schema, as_columns, read_file
-from torchcb.data.columns import as_array, is_named
-from torchcb.data.encoding import parse_features
+from torchcb.data.columns import among, as_array, as_list, counted, is_named
+from torchcb.data.encoding import coded, parse_features
 from torchcb.logs.fields import (
     MAX_ACTIONS,
     action_column,
     as_choices,
     name_actions,
     numbered,
+    refuse_strays,
     rename,
 )
 from torchcb.logs.journal import MARK, read_digest
@@ -55,10 +56,12 @@ class Log:
         mask: (n, K) or (K,) True where an action was allowed.
         action_features: (n, K, d') or (K, d').
         actions: K, or the actions' names in order. By default, whole numbers that start at 0 are
-            indices, and may skip none. Anything else is a name, and names are sorted.
+            indices, and may skip none. Anything else is a name, and names are sorted. A value that
+            looks like a mistake, such as "Cat" among "cat", is refused unless it is listed here.
         categorical: The names of columns whose numbers stand for categories.
         standardize: Give each column of numbers mean 0 and deviation 1.
         schema: An agent's encoding and action names, to use instead of fitting new ones.
+        keep: The names of columns that are features, though they look like an index or an id.
 
     Attributes:
         action: (n,) indices into `action_names`.
@@ -84,6 +87,7 @@ class Log:
         categorical: Sequence[str] = (),
         standardize: bool = False,
         schema: Schema | None = None,
+        keep: Sequence[str] = (),
     ) -> None:
         self.reward = as_tensor("reward", reward, "cpu").double()
         check_shape("reward", self.reward, ("n",))
@@ -101,6 +105,9 @@ class Log:
         tabular = is_named(features)
         if actions is None and schema is not None and tabular:
             actions = schema.actions
+        if self.propensity is not None:
+            least = torch.finfo(torch.float32).tiny
+            check_range("propensity", self.propensity, least, 1, "above 0 and at most 1")
         self._read_actions(played, actions)
         self._check_play()
         self.chosen = torch.from_numpy(rename(chosen, self.action_names)) if chosen else None
@@ -114,9 +121,9 @@ class Log:
             for name, cells in self._table.items():
                 if len(cells) != len(self):
                     raise ValueError(
-                        f"column {name!r}: expected {len(self)} rows, got {len(cells)}"
+                        f"column {name!r}: expected {counted(len(self), 'row')}, got {len(cells)}"
                     )
-            self._encode(schema, categorical, standardize)
+            self._encode(schema, categorical, keep, standardize)
         else:
             self._x = as_tensor("features", features, "cpu")
             check_shape("features", self._x, (len(self), *(self._x.shape[1:] or "d")))
@@ -137,7 +144,8 @@ class Log:
             roles = roles.among(names)
             return roles.used(names)
 
-        table = read_file(path, choose)
+        chosen = [roles.target] if isinstance(roles.target, str) else []
+        table = read_file(path, choose, [roles.action, *chosen, *coded(options)])
         return cls._from_columns(table, roles, options)
 
     @classmethod
@@ -217,7 +225,9 @@ class Log:
         """The earliest `share` of the rows, and the rest."""
         cut = round(check_number("share", share, high=1) * len(self))
         if not 0 < cut < len(self):
-            raise ValueError(f"share: expected some of {len(self)} rows on each side, got {share}")
+            raise ValueError(
+                f"share: expected some of {counted(len(self), 'row')} on each side, got {share}"
+            )
         ordered = self.in_time_order()
         return ordered[:cut], ordered[cut:]
 
@@ -267,7 +277,9 @@ class Log:
         if actions is None and schema is not None and MARK not in table:
             actions = schema.actions
         digest = read_digest(table) if MARK in table else None
-        log = cls(**options | arguments(table, roles, actions))
+        # `Roles.among` leaves in `drop` the columns that `features` names one by one.
+        keep = [*as_list(options.get("keep", ())), *among(roles.drop, roles.features or ())]
+        log = cls(**options | {"keep": keep} | arguments(table, roles, actions))
         log.digest = digest
         return log
 
@@ -284,7 +296,9 @@ class Log:
 
     def _read_actions(self, played: Column, actions: int | Sequence[Any] | None) -> None:
         if len(played.values) != len(self):
-            raise ValueError(f"action: expected {len(self)} rows, got {len(played.values)}")
+            raise ValueError(
+                f"action: expected {counted(len(self), 'row')}, got {len(played.values)}"
+            )
         matrices = {name: m for name in MATRICES if (m := getattr(self, name)) is not None}
         known, count = None, next((matrix.shape[1] for matrix in matrices.values()), None)
         if isinstance(actions, int | np.integer):
@@ -292,6 +306,8 @@ class Log:
         elif actions is not None and len(set(known := list(map(str, actions)))) < len(known):
             raise ValueError(f"actions: expected different names, got {known!r:.60}")
         self.action_names = name_actions(played, count) if known is None else known
+        if known is None and count != len(self.action_names) and self.propensity is not None:
+            refuse_strays(played, self.propensity.numpy(force=True))
         if known is None and count is None and len(self.action_names) == 1:
             raise ValueError(
                 f"column {played.name!r}: expected 2 or more actions, got only "
@@ -305,9 +321,6 @@ class Log:
             check_shape(name, matrix, (len(self), len(self.action_names), "d'")[: matrix.ndim])
 
     def _check_play(self) -> None:
-        if self.propensity is not None:
-            least = torch.finfo(torch.float32).tiny
-            check_range("propensity", self.propensity, least, 1, "above 0 and at most 1")
         if self.mask is not None:
             if self.mask.dtype != torch.bool:
                 raise ValueError(f"mask: expected booleans, got {self.mask.dtype}")
@@ -317,12 +330,16 @@ class Log:
             check_rows("propensity", self.propensity, agree, "the played action's entry of probs")
 
     def _encode(
-        self, schema: Schema | None, categorical: Sequence[str] = (), standardize: bool = False
+        self,
+        schema: Schema | None,
+        categorical: Sequence[str] = (),
+        keep: Sequence[str] = (),
+        standardize: bool = False,
     ) -> None:
         """Encode the columns with `schema`, or with one fitted to them."""
         if schema is not None and (schema.columns or self._table):
             self._compact = schema.compact(self._table)
-        elif columns := parse_features(self._table, categorical):
+        elif columns := parse_features(self._table, categorical, keep):
             fitted = Features.from_columns(columns, standardize)
             schema, self._compact = fitted.schema, (fitted.numbers, fitted.hot)
         else:

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from torchcb.data import Column, find
+from torchcb.data.columns import as_list
 from torchcb.data.encoding import side_by_side
 from torchcb.data.schema import as_numbers
 from torchcb.logs import fields, journal
@@ -39,7 +40,7 @@ class Roles:
         spared = [
             find(name, names, role)
             for role in ("drop", "features")
-            for name in _as_list(getattr(self, role) or ())
+            for name in as_list(getattr(self, role) or ())
             if "*" not in name
         ]
         dropped = _expand_all(self.drop, names, "drop")
@@ -107,12 +108,8 @@ def is_timestamp(name: str) -> bool:
     return name.strip().casefold() == "timestamp"
 
 
-def _as_list(wanted: str | Sequence[str]) -> Sequence[str]:
-    return [wanted] if isinstance(wanted, str) else wanted
-
-
 def _expand_all(wanted: str | Sequence[str], names: Sequence[str], role: str) -> list[str]:
-    return [found for name in _as_list(wanted) for found in _expand(name, names, role)]
+    return [found for name in as_list(wanted) for found in _expand(name, names, role)]
 
 
 def _expand(name: str, names: Sequence[str], role: str, spared: Sequence[str] = ()) -> list[str]:
@@ -152,7 +149,7 @@ def _sum_to_one(columns: Mapping[str, np.ndarray], names: Iterable[str]) -> bool
 def _stray(role: str, name: str, star: str) -> ValueError:
     return ValueError(
         f"column {name!r}: it fits the pattern for {role}, but {star!r} is not one of the log's "
-        "actions; drop it (--drop), or if that is an action, list them all in actions (--actions)"
+        f"actions; drop it (--drop), or if that is an action, {fields.NAME_THEM}"
     )
 
 

@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+from torchcb.logs.fields import listed
+
 
 @dataclass(frozen=True)
 class Estimate:
@@ -33,6 +35,7 @@ class Evaluation:
         unsupported: The target's probability on actions that the logger could not play.
         confidence: The intervals' level.
         warnings: Each reason why this log may not answer the question.
+        actions: The names of the actions, as they were read.
     """
 
     estimates: dict[str, Estimate]
@@ -47,6 +50,7 @@ class Evaluation:
     unsupported: float
     confidence: float
     warnings: list[str]
+    actions: list[str]
 
     def __getitem__(self, estimator: str) -> Estimate:
         return self.estimates[estimator]
@@ -66,6 +70,7 @@ class Evaluation:
             "logging policy": f"{self.logged:.4g}",
             f"lift, by {self.lift_by}": self.lift,
             "rows": f"{self.rows:,}",
+            "actions": f"{len(self.actions):,}: {listed(self.actions)}",
             "effective sample size": f"{self.effective_sample_size:,.0f}",
             "largest weight": f"{self.largest_weight:.4g}",
             "mean weight": f"{self.mean_weight:.4g}",

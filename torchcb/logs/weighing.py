@@ -34,6 +34,7 @@ class Weighed:
         extremes: Its lowest and highest prediction for any action.
         unsupported: The target's mean probability on actions that the logger could not play.
             Where the log does not say, those are the actions that it never shows.
+        actions: The names of the actions that the target chose among.
     """
 
     weight: Tensor
@@ -42,6 +43,7 @@ class Weighed:
     direct: Tensor | None
     extremes: tuple[float, float]
     unsupported: float
+    actions: list[str]
 
 
 @torch.no_grad()
@@ -79,7 +81,10 @@ def weigh(log: Log, target: Any, model: Any, seed: int) -> Weighed:
             predicted[rows], direct[rows] = pick(means, part.action), (probs * means) @ ones / total
     if direct is not None:
         check_finite("model", direct)
-    return Weighed(weight, log.reward, predicted, direct, (least, most), unsupported / len(log))
+    unsupported /= len(log)
+    return Weighed(
+        weight, log.reward, predicted, direct, (least, most), unsupported, log.action_names
+    )
 
 
 def _barred(log: Log, never: Tensor) -> Tensor | None:
