@@ -16,7 +16,7 @@ MODULES = {
     "torchcb.oracles": "[Oracles](squarecb.md#oracles) and [your own](writing-an-oracle.md)",
     "torchcb.envs": "[Tables](tables.md) and [your own environment](extending.md#an-environment)",
     "torchcb.reduction": "[The reduction](reduction.md) and [g, nets and designs](g.md)",
-    "torchcb.logs": "[Logs and late rewards](logs.md)",
+    "torchcb.logs": "[Logs](logs.md) and [late rewards](serving.md#late-rewards)",
     "torchcb.logs.estimators": "[Evaluating a policy](logs.md#evaluating-a-policy)",
     "torchcb.logs.intervals": "[Intervals](logs.md#intervals)",
     "torchcb.training": "[Training runs](training.md), [the dashboard](dashboard.md) and "
