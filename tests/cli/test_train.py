@@ -124,6 +124,13 @@ def test_resume_blames_a_dropped_column_and_not_the_agent(capsys):
     assert "out was run on other data" in capsys.readouterr().err
 
 
+@pytest.mark.parametrize(("keep", "read"), [([], "1 number: x"), (["n"], "2 numbers: n, x")])
+def test_a_counter_is_a_feature_only_if_kept(keep, read, capsys):
+    Path("t.csv").write_text("n,x,label\n" + "".join(f"{n},{n % 3},{n % 2}\n" for n in range(20)))
+    train("--data", "t.csv", "--oracle", "Ridge", "--keep", *keep)
+    assert read in capsys.readouterr().err
+
+
 @pytest.mark.parametrize("arguments", ["--out py --resume", "--config py/config.yaml"])
 def test_a_run_made_in_python_is_sent_back_there(arguments, capsys):
     env = torchcb.envs.Linear()

@@ -5,7 +5,7 @@ from difflib import get_close_matches
 from typing import Any
 
 OPENML = "openml:"
-COLUMN_LISTS = ("rewards", "drop", "categorical")
+COLUMN_LISTS = ("rewards", "drop", "keep", "categorical")
 #: The options that jsonargparse adds or that need it. A class's own options follow a dot.
 OTHERS = ("--config", "--print_config", "--env", "--agent", "--oracle")
 
@@ -32,6 +32,7 @@ def add_table_options(parser: ArgumentParser, **data: Any) -> None:
     for name, purpose in (
         ("rewards", "instead of a label, each action's column of rewards"),
         ("drop", "columns to leave out"),
+        ("keep", "columns that are features, though they look like an index or an id"),
         ("categorical", "columns whose numbers stand for categories"),
     ):
         add(f"--{name}", nargs="*", type=str, default=[], metavar="COLUMN", help=purpose)

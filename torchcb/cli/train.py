@@ -19,6 +19,7 @@ from torchcb.cli.components import PlainHelp, add_component, class_name, maker_o
 from torchcb.cli.configs import with_configs_read
 from torchcb.cli.options import COLUMN_LISTS, OPENML, add_run_options, add_table_options
 from torchcb.core.checks import check_seed
+from torchcb.data.columns import counted
 from torchcb.envs import Environment, Table
 from torchcb.training import Result, train
 from torchcb.training.building import build, build_agent, takes
@@ -188,10 +189,6 @@ def describe(env: Environment, rounds: int) -> str:
     parts = {"number": schema.numbers, "text": texts, "action": schema.actions}
     lines = [f"  {counted(len(of), kind)}: {some(of)}" for kind, of in parts.items() if of]
     return "\n".join([f"{playing} a table with", *lines])
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"
 
 
 def tensorboard_line(out: Path) -> str:

@@ -114,7 +114,7 @@ class BanditModule(LightningModule, Stateful):
             if then != now and name == "env.data":
                 raise ValueError(
                     f"resume: {place} was run on other data; the table has changed, "
-                    "or one of label, rewards, drop and categorical has"
+                    "or one of label, rewards, drop, keep and categorical has"
                 )
             if then != now and not unused:
                 raise ValueError(f"resume: {name} is {now}, but {place} was run with {then}")
