@@ -102,9 +102,9 @@ class LeastSquares(Float64):
 
     def change_basis(self, matrix: Tensor) -> None:
         """Refit as if each row so far had been `matrix` (d, d) times what it was."""
-        gram, moment = (matrix @ self.sums).split([self.features, self.targets], 2)
-        every = torch.arange(self.models, device=matrix.device)
-        if not self._refit(every, torch.cat([gram @ matrix.T, moment], 2)):
+        touched = self.log_determinant().nonzero().flatten()  # the other models have no rows
+        gram, moment = (matrix @ self.sums[touched]).split([self.features, self.targets], 2)
+        if not self._refit(touched, torch.cat([gram @ matrix.T, moment], 2)):
             raise ValueError(f"matrix: expected modest numbers, got {matrix.abs().max():.3g}")
 
     def leverage(self, x: Tensor) -> Tensor:
