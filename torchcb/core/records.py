@@ -8,6 +8,7 @@ import operator
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -177,9 +178,12 @@ def group_rows(rows: Tensor, owner: Tensor | None) -> dict[int, Tensor]:
     """The (B, ...) rows, in order, under each of their (B,) owners. With none, all are 0's."""
     if owner is None or owner.shape[0] == 1:
         return {0 if owner is None else int(owner.item()): rows}
-    ordered, order = owner.sort(stable=True)
-    owners, counts = torch.unique_consecutive(ordered, return_counts=True)
-    groups = rows.index_select(0, order).split_with_sizes(counts.tolist())
+    # The counts are needed on the host, and NumPy sorts small integers in linear time.
+    counts = np.bincount(keys := owner.cpu().numpy())
+    order = keys.astype(np.min_scalar_type(len(counts))).argsort(kind="stable")
+    (owners,) = counts.nonzero()
+    ordered = rows.index_select(0, torch.from_numpy(order).to(rows.device))
+    groups = ordered.split_with_sizes(counts[owners].tolist())
     return dict(zip(owners.tolist(), groups, strict=True))
 
 

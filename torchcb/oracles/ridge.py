@@ -58,8 +58,10 @@ class Ridge(Oracle):
         of_reward, of_one = self.fit.solution.unbind(2)
         weights = of_reward.sub(of_one, alpha=middle)
         if context.action_features is None:
+            x = weights.new_empty(len(context), 0) if context.x is None else context.x.flatten(1)
+            slopes, constant = weights.split_with_sizes([x.shape[1], 1], 1)
             # In this layout, sums over K are far faster.
-            offsets = torch.mm(weights, _inputs(context).t()).t()
+            offsets = torch.addmm(constant, slopes, x.double().t()).t()
         else:
             weights = weights.view(self.spec.size + 1, -1)
             tiles = map(_factors, in_tiles(context, self.spec.action_features))
