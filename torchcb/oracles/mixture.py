@@ -185,6 +185,6 @@ class Mixture(Oracle):
 
 def _safety(oracle: Oracle) -> int:
     """0 for a user's oracle, 1 for one that trains a network, and 2 for one in closed form."""
-    if not type(oracle).__module__.startswith("torchcb."):
+    if not oracle._built_in:
         return 0
     return 2 if isinstance(oracle, Kernel | Ridge) else 1

@@ -76,7 +76,7 @@ class BaseReduction(Agent):
         check_spec(spec)
         super().__init__(spec, seed, floor)
         self.learner, self.mixture = learner, Mixture()
-        self.needs_fork = not type(learner).__module__.startswith("torchcb.")
+        self.needs_fork = not learner._built_in
         if learner.needs_horizon or (learner.uses_horizon and spec.horizon):
             self.require_horizon(type(learner).__name__)
         for counter in ("unused", "epoch", "plans"):
