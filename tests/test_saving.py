@@ -58,8 +58,8 @@ def test_your_own_parts_are_asked_for_by_name(tmp_path):
         torchcb.load(path)
     with pytest.raises(ValueError, match="gamma="):
         torchcb.load(path, Average())
-    with pytest.raises(ValueError, match=r"floor: .* no place"):
-        torchcb.load(path, Average(), gamma=abs, floor=0.1)
+    with pytest.raises(ValueError, match=r"penalty: .* no place"):
+        torchcb.load(path, Average(), gamma=abs, penalty=0.1)
     assert torchcb.load(path, Average(), gamma=abs).gamma is abs
 
 
@@ -123,7 +123,23 @@ def test_a_flipped_bit_anywhere_is_refused_or_harmless(tmp_path, play):
     assert refused > len(flips) / 2
 
 
-def test_a_private_file_stays_private(tmp_path):
-    (path := tmp_path / "agent.pt").touch(0o600)
-    torchcb.save(SquareCB(oracles.Ridge(ENV.spec)), path)
-    assert path.stat().st_mode & 0o777 == 0o600
+def test_a_saved_agent_is_its_owners_alone(tmp_path):
+    agent, path = SquareCB(oracles.default(ENV.spec)), tmp_path / "agent.pt"
+    path.touch()
+    path.chmod(0o644)
+    torchcb.save(agent, path)
+    torchcb.train(agent, ENV, 20, tmp_path / "run", checkpoint_every=0)
+    for name in ("agent.pt", "run/checkpoint.pt", "run/previous.checkpoint"):
+        assert (tmp_path / name).stat().st_mode & 0o777 == 0o600
+
+
+def test_a_replica_takes_other_exploration_settings(play, tmp_path):
+    play(agent := SquareCB(oracles.Ridge(ENV.spec)), ENV, 300)
+    torchcb.save(agent, path := tmp_path / "agent.pt")
+    x = ENV.draw(300, 400).context
+    assert agent.probs(x).min() < 0.05 <= torchcb.load(path, floor=0.05).probs(x).min()
+    assert torchcb.load(path, gamma=0).probs(x).flatten().tolist() == pytest.approx([1 / 3] * 300)
+    with pytest.raises(ValueError, match="floor: expected a finite number"):
+        torchcb.load(path, floor=2)
+    with pytest.raises(ValueError, match=r"epsilon: .* no such exploration setting"):
+        torchcb.load(path, epsilon=0.1)

@@ -1,5 +1,7 @@
 """The conformance checks must fail on the faults that they claim to find."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 
@@ -34,11 +36,11 @@ class Restless(Means):
 class Forgetful(Means):
     def __init__(self, spec):
         Oracle.__init__(self, spec)
-        self.kept = [torch.zeros(spec.actions)]  # a list is not saved
+        self.kept = SimpleNamespace(means=torch.zeros(spec.actions))
 
     @property
     def means(self):
-        return self.kept[0]
+        return self.kept.means
 
 
 class Leaky(Means):

@@ -2,6 +2,7 @@
 
 import glob
 import zipfile
+from contextlib import nullcontext
 from dataclasses import asdict
 from os import PathLike
 from pathlib import Path
@@ -12,11 +13,17 @@ from torch import nn
 from torch.utils.serialization import config
 
 from torchcb.core.files import remove_abandoned, replacing
+from torchcb.core.state import check_savable
 from torchcb.data import Schema
 from torchcb.recipes import build, describe
 
-#: Format 1 kept least squares as Cholesky factors, which `LeastSquares` converts as it loads.
-FORMAT = 2
+#: `torchcb.migrations` brings the state of earlier formats up to date.
+FORMAT = 3
+#: The settings that say how an agent explores, and not what it has learned.
+EXPLORATION = {
+    *("floor", "gamma", "gamma_scale", "optimism", "oracle_regret", "delta"),
+    *("epsilon", "budget", "temperature", "scale", "draws"),
+}
 
 
 def save(agent: nn.Module, path: str | PathLike[str]) -> None:
@@ -35,6 +42,8 @@ def load(path: str | PathLike[str], module: nn.Module | None = None, **own: Any)
         path: The file.
         module: A new instance of your own network, oracle or agent. The state is loaded into it.
         own: Your other parts, by the name of the argument that took each: `gamma=schedule`.
+            Also `seed`, for a replica with its own draws, and new values for the agent's
+            exploration settings, such as `floor=0.05`.
     """
     return rebuild(read(Path(path).expanduser()), path, module, own)
 
@@ -43,7 +52,10 @@ def rebuild(
     saved: dict[str, Any], path: str | PathLike[str], module: nn.Module | None, own: dict[str, Any]
 ) -> Any:
     """The agent in what `read` gave."""
-    spare = [] if module is None else [module]
+    spare, own = [] if module is None else [module], dict(own)
+    recipe, seed = saved["recipe"], own.pop("seed", None)
+    settings = EXPLORATION & own.keys() & recipe["settings"].keys() if "class" in recipe else ()
+    gaps = {name: {"own": name} for name in settings}
 
     def fill(name: str, gap: dict[str, Any]) -> Any:
         if name in own:
@@ -56,25 +68,32 @@ def rebuild(
             f"pass one, as in torchcb.load(path, {keyword}=...)"
         )
 
-    agent = build(saved["recipe"], fill)
+    agent = build(recipe | {"settings": recipe["settings"] | gaps}, fill)
     if unused := ["module"] * len(spare) + list(own):
-        raise ValueError(f"{unused[0]}: {path} has no place for one of your own")
+        raise ValueError(
+            f"{unused[0]}: {path} has no place for one of your own, and no such exploration setting"
+        )
     for name, tensor in (*agent.named_parameters(), *agent.named_buffers()):
         if name in saved["state"]:  # it may have been cast since it was built
             tensor.data = tensor.data.to(saved["state"][name].dtype)
     agent.load_state_dict(saved["state"])
     if "schema" in saved:
         agent.schema = Schema(**saved["schema"])
+    if seed is not None:
+        agent.reseed(seed)
     return agent
 
 
 def write(path: Path, agent: nn.Module, **more: Any) -> None:
-    contents = {"format": FORMAT, "recipe": describe(agent), "state": agent.state_dict(), **more}
-    if isinstance(schema := getattr(agent, "schema", None), Schema):
-        contents["schema"] = asdict(schema)
+    """Save the agent and `more`, for the file's owner alone: an agent may hold users' rows."""
     remove_abandoned(path.parent, glob.escape(path.name))
-    with replacing(path) as file:
-        _dump(contents, file)
+    with replacing(path, private=True) as file:
+        with getattr(agent, "mutex", nullcontext()):
+            check_savable(agent)
+            contents = {"format": FORMAT, "recipe": describe(agent), "state": agent.state_dict()}
+            if isinstance(schema := getattr(agent, "schema", None), Schema):
+                contents["schema"] = asdict(schema)
+            _dump(contents | more, file)
         file.seek(0)
         if unsafe := torch.serialization.get_unsafe_globals_in_checkpoint(file):
             raise ValueError(

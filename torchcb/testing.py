@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from torchcb.agents import Agent, SquareCB
 from torchcb.core import Context, Decision, Spec, pick, seeded
 from torchcb.core.inputs import check_context
+from torchcb.core.state import check_savable
 from torchcb.envs.base import Environment, Rounds, Simulation
 from torchcb.oracles import Oracle
 from torchcb.oracles.calls import predict
@@ -171,6 +172,10 @@ def _build(build: Callable[..., Any], *arguments: Any) -> Any:
 
 def _saved(module: nn.Module) -> dict[str, Any]:
     """The state, by way of a file that is loaded with `weights_only`."""
+    try:
+        check_savable(module)
+    except ValueError as error:
+        raise AssertionError(f"all state must be in state_dict. {error}") from None
     torch.save(module.state_dict(), file := io.BytesIO())
     return torch.load(io.BytesIO(file.getvalue()), weights_only=True)
 

@@ -1,7 +1,9 @@
 """The seed and the saved state fix all that an agent does, and acting keeps nothing."""
 
 import pickle
+import sys
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import torch
 
@@ -9,7 +11,7 @@ import torchcb
 import torchcb.saving
 
 from .conftest import ROUNDS
-from .roster import Network, build, every_agent, problem
+from .roster import NO_ACTIONS, Network, build, every_agent, problem
 
 
 @every_agent()
@@ -62,3 +64,43 @@ def test_makes_tensors_on_its_own_device(name, context):
         for given in (context, masked, context):
             agent.learn(decision := agent.act(given), reward)
     assert decision.probs.device.type == "cpu"
+
+
+@every_agent(**NO_ACTIONS)
+def test_replicas_know_the_same_and_draw_apart(name, trained, context, tmp_path):
+    def load(**settings):
+        module = Network(trained.spec) if name == "SquareCB-Neural" else None
+        return torchcb.load(tmp_path / "agent.pt", module, **settings)
+
+    torchcb.save(trained, tmp_path / "agent.pt")
+    if name != "LinTS":  # whose probabilities are made of its draws
+        assert torch.equal(load(seed=1).probs(context), trained.probs(context))
+    replicas = [load(seed=seed, floor=0.15) for seed in (1, 1, 2)]
+    many = context[torch.arange(400) % 20]
+    first, again, other = (replica.act(many).action for replica in replicas)
+    assert torch.equal(first, again)
+    assert not torch.equal(first, other)
+    torchcb.save(replicas[0], tmp_path / "agent.pt")
+    assert torch.equal(load().act(many).action, replicas[0].act(many).action)
+
+
+@every_agent()
+def test_threads_take_turns(name, context, tmp_path):
+    agent = build(name)
+
+    def work(thread):
+        for row in range(20):
+            agent.learn(decision := agent.act(context[row : row + 1]), [row % 3])
+            rounds.append(decision.context.round.item())
+        torchcb.save(agent, tmp_path / f"{thread}.pt")
+
+    rounds, interval = [], sys.getswitchinterval()
+    sys.setswitchinterval(1e-5)
+    try:
+        with ThreadPoolExecutor(3) as pool:
+            list(pool.map(work, range(3)))
+    finally:
+        sys.setswitchinterval(interval)
+    assert sorted(rounds) == list(range(60))
+    assert agent.learned == 60
+    assert agent.probs(context).isfinite().all()

@@ -1,6 +1,7 @@
 """The interface of an agent, and the checking and sampling that all agents share."""
 
 from contextlib import AbstractContextManager, ExitStack, nullcontext
+from threading import RLock
 from typing import Any
 
 import torch
@@ -9,8 +10,16 @@ from torch import Tensor
 from torchcb.agents.exploration import with_floor
 from torchcb.core import Context, Decision, Part, Spec, Stateful, generator, pick, sample, seeded
 from torchcb.core.checks import check_number, check_range, check_rows, check_seed, check_shape
-from torchcb.core.inputs import build_context, check_context, check_reward, check_spec
+from torchcb.core.inputs import (
+    build_context,
+    check_context,
+    check_reward,
+    check_spec,
+    has_names,
+    refuse_several,
+)
 from torchcb.core.memory import TILE, check_memory
+from torchcb.core.randomness import derive_seed
 
 #: What acting holds for each action of each round: about eight float64 numbers.
 BYTES_AN_ACTION = 64
@@ -18,6 +27,8 @@ BYTES_AN_ACTION = 64
 
 class Agent(Stateful):
     """Acts on contexts and learns from rewards. Subclasses write `policy` and `update`.
+
+    Threads may share an agent: its calls take turns.
 
     Args:
         spec: The problem's shape, to check inputs against.
@@ -29,6 +40,7 @@ class Agent(Stateful):
         learned: The number of rewards given to `learn`.
         updates: The number of changes of policy.
         schema: The `torchcb.data.Schema` of the table or log that it learned from, if any.
+        mutex: Held while it acts, learns or is saved.
     """
 
     #: Whether it may draw from torch's global generator, and so runs in a seeded fork of it.
@@ -37,6 +49,7 @@ class Agent(Stateful):
     needs_horizon = False
     #: Whether it plays product contexts, and overrides `decide` to do so.
     takes_products = False
+    unsaved: tuple[str, ...] = ("schema", "mutex")
 
     seed: int
     rounds: int
@@ -47,7 +60,7 @@ class Agent(Stateful):
     def __init__(self, spec: Spec | None = None, seed: int = 0, floor: float = 0.0) -> None:
         super().__init__()
         check_spec(spec, required=False)
-        self.spec = spec
+        self.spec, self.mutex = spec, RLock()
         self.schema: Any = None
         self.floor = check_number("floor", floor, high=1)
         self.register_number("seed", check_seed(seed))
@@ -82,22 +95,23 @@ class Agent(Stateful):
         """Choose an action for each of B rounds.
 
         Args:
-            x: (B, ...) features, as a tensor or an array; or a whole `Context`.
+            x: (B, ...) features, as a tensor or an array; or a whole `Context`. An agent with a
+                `schema` also takes raw rows, by name: a data frame, a dict or a list of dicts.
             action_features: (K, d') for all the rounds, or (B, K, d').
             mask: (K,) or (B, K) booleans, True where an action is allowed.
             choices: (B, d, m), for a product context.
         """
-        with self._isolated("act", self.rounds):
-            decision = self.decide(self._context(x, action_features, mask, choices))
-        self.rounds += len(decision)
+        with self.mutex, self._isolated("act", self.rounds):
+            decision = self.decide(self.as_context(x, action_features, mask, choices))
+            self.rounds += len(decision)
         return decision
 
     def probs(
         self, x: Any = None, action_features: Any = None, mask: Any = None, choices: Any = None
     ) -> Tensor:
         """The (B, K) probabilities with which `act` would play. Changes no state."""
-        context = self._context(x, action_features, mask, choices)
-        with self._isolated("act", self.rounds):
+        with self.mutex, self._isolated("act", self.rounds):
+            context = self.as_context(x, action_features, mask, choices)
             return self.floored(context, self._checked_policy(context))
 
     def learn(self, decision: Decision, reward: Any) -> None:
@@ -109,11 +123,20 @@ class Agent(Stateful):
         check_context(decision.context, self.spec)
         least = torch.finfo(decision.propensity.dtype).tiny
         check_range("propensity", decision.propensity, least, 1, "a probability above 0")
-        with self._isolated("learn", self.learned):
+        with self.mutex, self._isolated("learn", self.learned):
             reward = check_reward(reward, decision.context)
             changed = reward.shape[0] > 0 and self.update(decision, reward)
-        self.learned += reward.shape[0]
-        self.updates += changed is not False
+            self.learned += reward.shape[0]
+            self.updates += changed is not False
+
+    def reseed(self, seed: int) -> None:
+        """Make other draws from here on, and keep all that was learned."""
+        with self.mutex:
+            self.seed = check_seed(seed)
+            for place, module in self.named_modules():
+                for name, stream in vars(module).items():
+                    if isinstance(stream, torch.Generator):
+                        stream.manual_seed(derive_seed(self.seed, place, name, self.rounds))
 
     def draw(self, context: Context, probs: Tensor, **extras: Tensor) -> Decision:
         """Sample from `probs`, once it is floored."""
@@ -157,11 +180,18 @@ class Agent(Stateful):
         if self.needs_horizon and self.spec and (horizon := self.spec.horizon):
             check_range("round", context.round, 0, horizon - 1, f"below {horizon} (horizon)")
 
-    def _context(self, x: Any, action_features: Any, mask: Any, choices: Any) -> Context:
+    def as_context(
+        self, x: Any = None, action_features: Any = None, mask: Any = None, choices: Any = None
+    ) -> Context:
+        """The arguments of `act` as a checked copy, numbered as the agent's next rounds."""
         if isinstance(x, Context):
             if not (action_features is None and mask is None and choices is None):
                 raise ValueError("x: expected a Context or its parts, got both")
             x, action_features, mask, choices = x.x, x.action_features, x.mask, x.choices
+        elif self.schema and self.schema.columns and has_names(x):
+            x = self.schema.encode(x)
+        elif self.spec is None:  # there is no shape to tell rows from inputs by
+            refuse_several(x)
         if choices is not None and not self.takes_products:
             raise ValueError(f"choices: {type(self).__name__} cannot play a product context")
         context = build_context(
@@ -175,6 +205,12 @@ class Agent(Stateful):
             request = f"{size:,} rounds of {actions:,} actions"
             check_memory("x", request, BYTES_AN_ACTION * size * actions, "act on fewer at a time")
         return context
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"mutex": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state | {"mutex": RLock()})
 
     def _isolated(self, role: str, count: int) -> AbstractContextManager:
         """Gradients for learning alone, whatever the caller's mode, and a fork if it needs one."""

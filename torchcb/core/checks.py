@@ -28,6 +28,9 @@ def as_tensor(
             raise ValueError(
                 f"{name}: expected a tensor or an array of numbers, got {value!r:.60}"
             ) from error
+    if value.layout != torch.strided or value.is_nested:
+        kind = "nested" if value.is_nested else value.layout
+        raise ValueError(f"{name}: expected a dense tensor, got a {kind} one")
     if value.is_complex():
         raise ValueError(f"{name}: expected real numbers, got {value.dtype}")
     if value.requires_grad:

@@ -15,14 +15,17 @@ from torch import Tensor
 
 
 @contextmanager
-def replacing(path: Path) -> Iterator[BinaryIO]:
-    """A file to write, which takes the place of `path` once all of it is on disk."""
+def replacing(path: Path, private: bool = False) -> Iterator[BinaryIO]:
+    """A file to write, which takes the place of `path` once all of it is on disk.
+
+    It has the permissions of the file that it replaces, unless it is `private` to its owner.
+    """
     if not path.parent.is_dir():
         raise FileNotFoundError(f"{path}: there is no folder {path.parent}")
     partial = path.with_name(f".{path.name}.{os.getpid()}-{threading.get_native_id()}.partial")
     try:
-        with naming(path), partial.open("w+b") as file:
-            if path.exists():
+        with naming(path), open(partial, "w+b", opener=_private if private else None) as file:
+            if path.exists() and not private:
                 shutil.copymode(path, partial)
             yield file
             file.flush()
@@ -30,6 +33,10 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
+
+
+def _private(path: str, flags: int) -> int:
+    return os.open(path, flags, 0o600)
 
 
 def keep_previous(path: Path, previous: Path) -> None:

@@ -1,7 +1,9 @@
 """Turn what a caller passes to `act` and `learn` into checked tensors."""
 
+from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -41,6 +43,21 @@ def build_context(
     for name in shared:
         parts[name] = parts[name].expand(size, *parts[name].shape)
     return Context(**parts, round=torch.arange(first_round, first_round + size, device=device))
+
+
+def has_names(x: Any) -> bool:
+    """Whether x is raw rows: a data frame, a dict, or a list of dicts."""
+    first = x[0] if isinstance(x, list | tuple) and x else x
+    return isinstance(first, Mapping) or hasattr(x, "columns")
+
+
+def refuse_several(x: Any) -> None:
+    """Refuse such as (ids, mask), which would be stacked and taken for two rounds."""
+    if isinstance(x, list | tuple) and any(isinstance(part, Tensor | np.ndarray) for part in x):
+        raise ValueError(
+            f"x: expected one tensor or array, got a {type(x).__name__} of {len(x)}; stack rows "
+            "with torch.stack, or join several inputs along an axis after the first"
+        )
 
 
 def check_spec(spec: Any, required: bool = True) -> None:

@@ -1,33 +1,98 @@
-"""State that a user's class keeps in plain attributes, which nn.Module would leave unsaved."""
+"""State that a user's class keeps in ordinary attributes, which nn.Module would leave unsaved."""
 
+import hashlib
+import json
+import pickle
+import random
+import sys
+from collections.abc import Callable, Iterable, Mapping
+from inspect import isclass, ismodule, isroutine
+from types import FunctionType, SimpleNamespace
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from torchcb.core import plain
+
 #: Begins their keys in a `state_dict`.
 PREFIX = "_loose."
 
 
-def is_array(value: Any) -> bool:
-    return type(value) is Tensor or (type(value) is np.ndarray and value.dtype.kind in "biuf")
+def pack(value: Any) -> dict[str, Tensor]:
+    """{"json": its structure, "0": its first tensor, ...}, or else NotPlainError."""
+    tensors: list[Tensor] = []
+    access = accessors(value)
+    text = json.dumps(plain.encode(access[0]() if access else value, tensors))
+    structure = torch.frombuffer(bytearray(text, "utf-8"), dtype=torch.uint8)
+    return {"json": structure} | {str(index): part for index, part in enumerate(tensors)}
 
 
-def pack(value: Any) -> tuple[str, Tensor]:
-    """The kind of an array or a number, and its value as a tensor."""
-    if isinstance(value, Tensor):
-        return "tensor", value.detach()
-    return "array" if isinstance(value, np.ndarray) else "number", torch.from_numpy(np.array(value))
-
-
-def unpack(kind: str, saved: Tensor, present: Any) -> Any:
-    """What `pack` was given. Weights are filled in place, since an optimizer refers to them."""
-    if kind != "tensor":
-        return saved.item() if kind == "number" else saved.cpu().numpy().copy()
-    if not isinstance(present, Tensor):
-        return saved.clone()
-    if present.requires_grad and present.is_leaf and present.shape == saved.shape:
-        present.detach().copy_(saved)
+def unpack(packed: Mapping[str, Tensor], device: torch.device, present: Any) -> Any:
+    """What `pack` was given, to take the place of the `present` value."""
+    tree = json.loads(packed["json"].numpy(force=True).tobytes())
+    tensors = [packed[str(index)] for index in range(len(packed) - 1)]
+    if access := accessors(present):
+        access[1](plain.decode(tree, tensors, device))
         return present
-    return saved.to(present.device, copy=True)
+    return plain.decode(tree, tensors, device, present)
+
+
+def accessors(value: Any) -> tuple[Callable[[], Any], Callable[[Any], Any]] | None:
+    """How to get and set the state of a random generator, or of such as a scheduler."""
+    if isinstance(value, np.random.Generator):
+        bits = value.bit_generator
+        return lambda: bits.state, lambda state: setattr(bits, "state", state)
+    if isinstance(value, np.random.RandomState):
+        return value.get_state, value.set_state
+    if type(value) is random.Random:
+        return value.getstate, value.setstate
+    if hasattr(type(value), "state_dict") and hasattr(type(value), "load_state_dict"):
+        return value.state_dict, value.load_state_dict
+    return None
+
+
+def is_code(value: Any) -> bool:
+    return isroutine(value) or isclass(value) or ismodule(value)
+
+
+def fingerprint(value: Any, saved: Iterable[Any]) -> bytes | None:
+    """A digest that changes when the value does, not counting the `saved` objects within it.
+
+    It is None for a value that hides its contents, as a model in a compiled library may.
+    """
+    digest = hashlib.blake2b()
+    try:
+        _Walker(digest.update, saved).dump(value)
+    except Exception:
+        return None
+    return digest.digest()
+
+
+class _Walker(pickle.Pickler):
+    """Writes out an object's contents as pickle finds them. Nothing reads them back."""
+
+    def __init__(self, write: Callable[[Any], Any], saved: Iterable[Any]) -> None:
+        super().__init__(SimpleNamespace(write=write), protocol=4)
+        self.saved = set(map(id, saved))
+
+    def reducer_override(self, value: Any) -> Any:
+        if value is tuple:
+            return NotImplemented
+        if id(value) in self.saved:
+            return tuple, ()
+        if isinstance(value, Tensor):
+            flat = value.detach().to_dense().flatten().contiguous().view(torch.uint8)
+            return tuple, (flat.numpy(force=True),)
+        if isinstance(value, type | FunctionType) or ismodule(value):
+            return tuple, (value.__name__,)
+        try:
+            reduced = value.__reduce_ex__(4)
+        except TypeError:
+            if type(value).__module__.partition(".")[0] in sys.stdlib_module_names:
+                return tuple, ()  # locks, open files and the like hold nothing that was learned
+            raise
+        return (
+            (tuple, (reduced,)) if isinstance(reduced, str) else (tuple, reduced[:2], *reduced[2:5])
+        )

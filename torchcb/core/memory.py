@@ -1,6 +1,9 @@
 """How much is held in memory at once: the limit on a request, and tiles of a large batch."""
 
+from collections.abc import Iterator
+from contextlib import suppress
 from functools import cache
+from pathlib import Path
 
 import psutil
 import torch
@@ -10,12 +13,36 @@ from torchcb.core.records import Context
 
 #: The most numbers that a model holds at once for a tile of rows. Small tiles stay in the cache.
 TILE = 2**20
+#: Where a control group keeps its limit, by its controllers: none in version 2.
+LIMIT_FILES = {"": "memory.max", "memory": "memory.limit_in_bytes"}
 
 
 @cache
 def memory_limit() -> int:
-    """Half of the machine's memory, in bytes. The rest is for the data and for working copies."""
-    return psutil.virtual_memory().total // 2
+    """Half of the memory that this process may use, in bytes. The rest is for working copies."""
+    return min([psutil.virtual_memory().total, *cgroup_limits(), *resource_limits()]) // 2
+
+
+def cgroup_limits(root: Path = Path("/")) -> Iterator[int]:
+    """On Linux, the memory limits of this process's control groups: a container's, or a job's."""
+    with suppress(OSError):
+        for line in (root / "proc/self/cgroup").read_text().splitlines():
+            _, controllers, group = line.split(":", 2)
+            if name := LIMIT_FILES.get(controllers):
+                own = Path(group.lstrip("/"))
+                for place in (own, *own.parents):
+                    with suppress(OSError, ValueError):  # no such group here, or "max"
+                        yield int((root / "sys/fs/cgroup" / controllers / place / name).read_text())
+
+
+def resource_limits() -> Iterator[int]:
+    """On Linux, what is left under `ulimit -v` and `ulimit -d`."""
+    if psutil.LINUX:
+        process = psutil.Process()
+        used = process.memory_info()
+        for kind, size in ((psutil.RLIMIT_AS, used.vms), (psutil.RLIMIT_DATA, used.data)):
+            if (limit := process.rlimit(kind)[0]) != psutil.RLIM_INFINITY:
+                yield limit - size
 
 
 def check_memory(name: str, request: str, size: float, advice: str = "") -> None:
@@ -23,7 +50,7 @@ def check_memory(name: str, request: str, size: float, advice: str = "") -> None
     if size > (limit := memory_limit()):
         raise ValueError(
             f"{name}: {request} would need {size / 2**30:,.1f} GiB, over the limit of "
-            f"{limit / 2**30:,.1f} GiB (half of this machine's memory){advice and '; '}{advice}"
+            f"{limit / 2**30:,.1f} GiB (half of this process's memory){advice and '; '}{advice}"
         )
 
 

@@ -1,17 +1,20 @@
 """Modules whose whole state, not only their weights, is in `state_dict`."""
 
 import copy
-from collections.abc import Callable, Mapping
-from numbers import Real
+from collections.abc import Callable, Collection, Mapping
+from contextlib import suppress
+from functools import wraps
+from numbers import Number
+from types import MappingProxyType
 from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from torchcb import migrations
 from torchcb.core import loose
-
-PLAIN = {int, float, bool, str, type(None)}
+from torchcb.core.plain import SCALARS, NotPlainError
 
 
 class Part:
@@ -37,16 +40,33 @@ class Stateful(nn.Module):
     """A module that continues exactly from its `state_dict`, a flat dict of tensors.
 
     Besides parameters and buffers, that holds registered numbers and every attribute that is
-    an optimizer or a generator. In a user's class it also holds every attribute that is a tensor
-    or an array, or a number that has changed. Loading copies, and is all or nothing.
+    an optimizer or a generator. In a user's class it also holds the plain data in other
+    attributes, apart from settings: scalars that are as the constructor left them.
+    Loading copies, and is all or nothing.
     """
 
+    #: Attributes that are no part of the state, such as caches. A subclass's add to its bases'.
+    unsaved: tuple[str, ...] = (
+        *vars(nn.Module()),
+        "_numbers",
+        "_resizable",
+        "_initial",
+        "_fillable",
+        "_device",
+    )
+
     _built_in = True
-    _moved: frozenset[str] = frozenset()
+    _device = torch.device("cpu")
+    #: The fingerprint of each attribute of a user's class, as its constructor left it.
+    _initial: Mapping[str, bytes | None] = MappingProxyType({})
+    #: Those among them whose state is loaded in place, such as a scheduler.
+    _fillable: Collection[str] = ()
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
         cls._built_in = cls.__module__.startswith("torchcb.")
+        if "__init__" in vars(cls):
+            cls.__init__ = _then_fingerprint(cls.__init__)  # type: ignore[method-assign]
 
     def __init__(self) -> None:
         super().__init__()
@@ -54,10 +74,8 @@ class Stateful(nn.Module):
         self._resizable: list[str] = []
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if not self._built_in and isinstance(value, Real) and self._changes(name, value):
-            self.__dict__["_moved"] = self._moved | {name}
         # Counters change on every call, and nn.Module's checks cost more than a tensor operation.
-        if type(value) in PLAIN and name in self.__dict__:
+        if type(value) in SCALARS and name in self.__dict__:
             self.__dict__[name] = value
         elif type(value) is Tensor and name in self.__dict__.get("_buffers", ()):
             self._buffers[name] = value
@@ -92,19 +110,40 @@ class Stateful(nn.Module):
     def _attributes(self, kind: type) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if isinstance(value, kind)}
 
-    def _changes(self, name: str, number: Real) -> bool:
-        """Whether this replaces another number, or None. One that never does is a setting."""
-        before = self.__dict__.get(name, number)
-        return (before is None or isinstance(before, Real)) and bool(before != number)
-
     def _loose(self) -> dict[str, Any]:
-        """The state in a user's plain attributes."""
-        moved = self._moved.difference(self._numbers, ["training"])
-        return {
-            name: value
-            for name, value in vars(self).items()
-            if loose.is_array(value) or (name in moved and isinstance(value, Real))
-        }
+        """The attributes of a user's class that nothing else saves."""
+        if self._built_in:
+            return {}
+        others = {name for cls in type(self).__mro__ for name in vars(cls).get("unsaved", ())}
+        others.update(self._numbers, self._attributes(Optimizer), self._attributes(torch.Generator))
+        return {n: v for n, v in vars(self).items() if n not in others and not loose.is_code(v)}
+
+    def _fingerprint(self, value: Any) -> bytes | None:
+        saved = (*self.modules(), *self.parameters(), *self.buffers())
+        return loose.fingerprint(value, (*saved, *self._attributes(Optimizer).values()))
+
+    def _changed(self, name: str) -> bool:
+        before = self._initial.get(name)
+        return before is None or before != self._fingerprint(vars(self)[name])
+
+    def _pack(self, name: str) -> dict[str, Tensor]:
+        value = vars(self)[name]
+        if loose.accessors(value) and name not in self._fillable:
+            raise NotPlainError(type(value))  # a new instance would have none to fill
+        return loose.pack(value)
+
+    def _packed(self) -> dict[str, dict[str, Tensor]]:
+        """The state in a user's attributes. `check_savable` sees to what is left out."""
+        packed = {}
+        for name, value in self._loose().items():
+            if not isinstance(value, Number | str | None) or self._changed(name):
+                with suppress(NotPlainError):
+                    packed[name] = self._pack(name)
+        return packed
+
+    def _unpack(self, packed: Mapping[str, Mapping[str, Tensor]]) -> None:
+        for name, parts in packed.items():
+            vars(self)[name] = loose.unpack(parts, self._device, vars(self).get(name))
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
@@ -115,13 +154,14 @@ class Stateful(nn.Module):
         for name, optimizer in self._attributes(Optimizer).items():
             for key, value in _flatten(optimizer).items():
                 destination[f"{prefix}{name}.{key}"] = value
-        for name, value in () if self._built_in else self._loose().items():
-            kind, packed = loose.pack(value)
-            destination[f"{prefix}{loose.PREFIX}{name}.{kind}"] = packed
+        for name, parts in self._packed().items():
+            for key, value in parts.items():
+                destination[f"{prefix}{loose.PREFIX}{name}.{key}"] = value
 
     def _load_from_state_dict(
         self, state: dict[str, Any], prefix: str, meta: Any, strict: bool, missing: list, *rest: Any
     ) -> None:
+        migrations.upgrade(self, state, prefix)
         streams = self._attributes(torch.Generator)
         for name in (*self._numbers, *streams):
             if prefix + name not in state:
@@ -137,10 +177,11 @@ class Stateful(nn.Module):
                 _restore(optimizer, {key.removeprefix(start): state.pop(key) for key in keys})
             else:
                 missing.append(prefix + name)
+        packed: dict[str, dict[str, Tensor]] = {}
         for key in [key for key in state if key.startswith(prefix + loose.PREFIX)]:
-            name, kind = key.split(".")[-2:]
-            self.__dict__[name] = loose.unpack(kind, state.pop(key), self.__dict__.get(name))
-            self.__dict__["_moved"] = self._moved | {name}
+            name, part = key.split(".")[-2:]
+            packed.setdefault(name, {})[part] = state.pop(key)
+        self._unpack(packed)
         for name in self._resizable:
             if prefix + name in state:
                 device = getattr(self, name).device
@@ -149,6 +190,9 @@ class Stateful(nn.Module):
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         super()._apply(fn, recurse)
+        if (device := fn(torch.empty(0, device=self._device)).device) != self._device:
+            self._device = device
+            self._unpack(self._packed())
         for optimizer in self._attributes(Optimizer).values():
             optimizer.load_state_dict(optimizer.state_dict())  # casts it to match its parameters
         return self
@@ -159,6 +203,39 @@ class Float64(Stateful):
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         return super()._apply(lambda tensor: tensor.to(fn(tensor.new_empty(0)).device), recurse)
+
+
+def check_savable(module: nn.Module) -> None:
+    """Refuse a module with an attribute that has changed, and that its `state_dict` lacks."""
+    for part in module.modules():
+        if not isinstance(part, Stateful):
+            continue
+        if type(part).get_extra_state is not nn.Module.get_extra_state:
+            continue
+        for name in part._loose():
+            try:
+                part._pack(name)
+            except NotPlainError as error:
+                if part._changed(name):
+                    raise ValueError(
+                        f"{type(part).__name__}.{name}: it holds a {error.args[0].__name__}, which "
+                        "cannot be saved, so what it has learned would be lost. Keep the state "
+                        "in submodules or plain data, or write get_extra_state and "
+                        f"set_extra_state. If it is no state, give the class unsaved = ({name!r},)"
+                    ) from None
+
+
+def _then_fingerprint(constructor: Callable[..., None]) -> Callable[..., None]:
+    @wraps(constructor)
+    def construct(self: Stateful, *arguments: Any, **options: Any) -> None:
+        constructor(self, *arguments, **options)
+        self._initial = {
+            name: None if isinstance(value, Tensor) else self._fingerprint(value)
+            for name, value in self._loose().items()
+        }
+        self._fillable = [name for name, value in self._loose().items() if loose.accessors(value)]
+
+    return construct
 
 
 def _boxed(value: Any) -> Tensor:

@@ -100,6 +100,8 @@ class Simulation(Environment):
         seed: Fixes the rounds.
     """
 
+    unsaved = ("_block",)
+
     def __init__(self, spec: Spec, seed: int = 0) -> None:
         super().__init__()
         self.spec, self.seed = spec, check_seed(seed)

@@ -48,6 +48,7 @@ class Kernel(Oracle):
     spec: Spec
     ranks, rewards, sample = Part(), Part(), Part()
     self_contained = True
+    unsaved = ("_stacks",)
     suggested_optimism, untried_width = 0.5, 0.4
     due: float
     prior: float

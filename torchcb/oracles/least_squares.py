@@ -199,14 +199,6 @@ class LeastSquares(Float64):
             self._refit(due, self.sums[due], jitter)
         return True
 
-    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:
-        if prefix + "factor" in state:  # format 1
-            gram, moment, factor = (state.pop(prefix + key) for key in ("gram", "moment", "factor"))
-            state[prefix + "root"], state[prefix + "information"] = self._invert(factor)
-            state[prefix + "sums"] = torch.cat([gram, moment], 2)
-            state[prefix + "absorbed"] = torch.tensor(0)
-        super()._load_from_state_dict(state, prefix, *rest)
-
 
 def _add_products(total: Tensor, columns: Tensor, weights: float | Tensor, rows: Tensor) -> None:
     """total += columns diag(weights) rows."""

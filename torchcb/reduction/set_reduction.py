@@ -109,8 +109,8 @@ class SetReduction(BaseReduction):
         """Estimate g on contexts that have no rewards, before the first round."""
         if self.rounds or not self.estimates_g:
             raise ValueError("warm_start: expected an agent that estimates g and has not yet acted")
-        with self._isolated("act", self.rounds):
-            context = self._context(x, action_features, mask, None)
+        with self.mutex, self._isolated("act", self.rounds):
+            context = self.as_context(x, action_features, mask)
             self._best_actions(context)
             self._store(context)
             self.arm_set.refresh()

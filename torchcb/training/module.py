@@ -8,6 +8,7 @@ from lightning import LightningModule
 
 from torchcb.agents import Agent
 from torchcb.core import Decision, Stateful, pick
+from torchcb.core.state import check_savable
 from torchcb.data import Schema
 from torchcb.envs import Environment, Outcome, Rounds
 from torchcb.recipes import describe, flatten
@@ -70,6 +71,8 @@ class BanditModule(LightningModule, Stateful):
 
     #: Whether `global_step` advances. Lightning's checkpoints and `max_steps` depend on it.
     counts_steps = True
+    #: Whether anything writes checkpoints of it.
+    checkpointed = False
 
     def __init__(
         self,
@@ -89,7 +92,7 @@ class BanditModule(LightningModule, Stateful):
         self.stream = RoundStream(env, rounds, batch_size, self._boundary)
         self.delay = Delay(delay)
         self.stream.check_fits("delay", self.delay.rounds)
-        self.automatic_optimization = False
+        self.automatic_optimization, self._checked = False, agent.learned
         self._earlier_rounds, self.earlier_updates = agent.rounds, agent.updates
         if horizon and (total := self.stream.rounds) > horizon:
             raise ValueError(f"rounds: expected at most the horizon, {horizon}, got {total}")
@@ -120,6 +123,7 @@ class BanditModule(LightningModule, Stateful):
                 raise ValueError(f"resume: {name} is {now}, but {place} was run with {then}")
 
     def setup(self, stage: str) -> None:
+        self.checkpointed |= bool(self.trainer.checkpoint_callbacks)
         if self.trainer.world_size > 1:
             raise ValueError(
                 f"trainer: a bandit run is one process, got {self.trainer.world_size}; "
@@ -166,10 +170,20 @@ class BanditModule(LightningModule, Stateful):
             )
         outcome = self.stream.env.play(rounds, decision.action.cpu())
         self.delay.learn(self.agent, decision, outcome.reward)
+        # State shows only once it has changed, so look after 1 reward, then 10, 100 and so on.
+        if self.checkpointed and self.agent.learned > self._checked:
+            self._checked = 10 * self.agent.learned - 1
+            self.check_savable()
         self.totals.add(step := Step(rounds, decision, outcome))
         return step
 
+    def check_savable(self) -> None:
+        """Refuse an agent or an environment that has state which a checkpoint would lack."""
+        check_savable(self)
+        check_savable(self.stream.env)
+
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        self.check_savable()
         # Lightning restores its training data too late for `len`, and not at all after an epoch.
         checkpoint["stream"] = self.stream.state_dict()
         checkpoint["delay"], checkpoint["settings"] = self.delay.state_dict(), self.settings()

@@ -41,6 +41,7 @@ class Recorder(Callback):
         every: float,
     ) -> None:
         self.module, self.folder, self.callbacks, self.every = module, folder, callbacks, every
+        module.checkpointed = True
         self.settings = module.settings() | {"device": device}
         self.dashboard = Dashboard(folder.path)
         self.latest: Decision | None = None
@@ -58,6 +59,7 @@ class Recorder(Callback):
         }
 
     def save(self) -> None:
+        self.module.check_savable()
         run = {
             "settings": self.settings,
             "rounds": self.module.stream.rounds,

@@ -94,6 +94,26 @@ def test_a_folder_without_an_init_file_counts_and_travels(tmp_path, load):
     assert len(digests) == 2
 
 
+@pytest.mark.parametrize(
+    "body",
+    [
+        "import folder.rates; return folder.rates.RATE",
+        "from folder import rates; return rates.RATE",
+        "from folder.rates import RATE; return RATE",
+        "import importlib; return importlib.import_module('folder.rates').RATE",
+    ],
+)
+def test_a_module_that_a_maker_imports_as_it_runs_counts(body, tmp_path, monkeypatch):
+    (tmp_path / "folder").mkdir()
+    monkeypatch.syspath_prepend(tmp_path)
+    digests = []
+    for rate in (1, 1, 22):
+        (tmp_path / "folder" / "rates.py").write_text(f"RATE = {rate}")
+        digests.append(in_a_notebook(f"def Net():\n    {body}"))
+        del sys.modules["folder"], sys.modules["folder.rates"]
+    assert digests[0] == digests[1] != digests[2]
+
+
 def test_the_rest_of_a_script_does_not_count():
     assert in_a_notebook("\n" + SCRIPT.replace("SEEDS = 5", "SEEDS = 9")) == in_a_notebook(SCRIPT)
 

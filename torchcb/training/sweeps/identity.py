@@ -1,6 +1,8 @@
 """A digest of settings, data and code, which changes whenever a run's result could."""
 
+import dis
 import hashlib
+import importlib.util
 import inspect
 import site
 import sys
@@ -126,6 +128,7 @@ class Fingerprint:
             }
             yield from (value.__code__, value.__defaults__, value.__kwdefaults__, used)
             yield from vars(value).items()
+            yield from _imported(value)
         elif isinstance(value, type):
             yield from (
                 value.__bases__,
@@ -163,10 +166,40 @@ def _home(value: type | FunctionType | ModuleType) -> ModuleType | None:
     return value if isinstance(value, ModuleType) else sys.modules.get(value.__module__)
 
 
-def _names(code: CodeType) -> Iterator[str]:
-    yield from code.co_names
+def _bodies(code: CodeType) -> Iterator[CodeType]:
+    """A function's code, and that of the functions within it."""
+    yield code
     for inner in filter(inspect.iscode, code.co_consts):
-        yield from _names(inner)
+        yield from _bodies(inner)
+
+
+def _names(code: CodeType) -> Iterator[str]:
+    return (name for body in _bodies(code) for name in body.co_names)
+
+
+def _imported(function: FunctionType) -> Iterator[ModuleType]:
+    """The user's own modules that a function imports when it is called."""
+    for name in _import_names(function):
+        # A name may be no module, and a broken module is for the run to report.
+        with suppress(Exception):
+            name = importlib.util.resolve_name(name, function.__globals__.get("__package__"))
+            spec = importlib.util.find_spec(name.partition(".")[0])
+            if spec and is_own(importlib.util.module_from_spec(spec)):
+                yield importlib.import_module(name)
+
+
+def _import_names(function: FunctionType) -> Iterator[str]:
+    """What may name a module in its import statements, or in its calls of `import_module`."""
+    for body in _bodies(function.__code__):
+        steps = [step for step in dis.get_instructions(body) if step.opname != "EXTENDED_ARG"]
+        for level, members, step in zip(steps, steps[1:], steps[2:], strict=False):
+            if step.opname == "IMPORT_NAME":
+                yield (name := "." * level.argval + step.argval)
+                parent = name if name.endswith(".") else f"{name}."
+                yield from (parent + member for member in members.argval or ())
+        if {"import_module", "__import__"} & set(body.co_names):
+            texts = (*body.co_consts, *_closure(function), *(function.__defaults__ or ()))
+            yield from (text for text in texts if isinstance(text, str))
 
 
 def _closure(function: FunctionType) -> list[Any]:
