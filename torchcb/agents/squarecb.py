@@ -93,8 +93,11 @@ class SquareCB(RegressionAgent):
 
     def update(self, decision: Decision, reward: Tensor) -> None:
         if self.gamma == "theorem":
-            low, high = self._theorem_terms()[1]
+            horizon, (low, high), _ = self._theorem_terms()
             check_range("reward", reward, low, high, f"{low:g} to {high:g} (reward_range)")
+            doubles = (self.learned + len(reward)).bit_length() > self.learned.bit_length()
+            if doubles and self.oracle_regret is None:
+                self.oracle.check_regret_bound(horizon)
         super().update(decision, reward)
 
     def weigh(self, context: Context) -> tuple[Tensor, dict[str, Tensor]]:

@@ -59,6 +59,9 @@ class Oracle(Stateful):
         """Optional: its square-loss regret over `horizon` rounds, for rewards in [0, 1]."""
         raise NotImplementedError(f"{type(self).__name__} has no regret bound")
 
+    def check_regret_bound(self, horizon: int) -> None:
+        """Optional: raise ValueError if the rows so far show that `regret_bound` does not hold."""
+
     def offers(self, method: str) -> bool:
         """Whether this oracle defines the optional `method`."""
         return getattr(type(self), method) is not getattr(Oracle, method)

@@ -14,6 +14,8 @@ from torchcb.oracles.scales import RewardScale
 
 #: A sum this many times smaller than its terms still has about six digits.
 CANCELLATION = 1e10
+#: The probability that noise alone fails a check of the regret bound.
+FALSE_ALARM = 1e-6
 
 
 class Ridge(Oracle):
@@ -120,6 +122,28 @@ class Ridge(Oracle):
         """
         weights = self.fit.models * self.fit.features
         return self.penalty + weights / 4 * math.log1p(horizon / self.penalty)
+
+    def check_regret_bound(self, horizon: int) -> None:
+        """Compare it with the bound that the rows give: penalty |w|^2 + log det(V / penalty) / 4.
+
+        The first term is measured as what the penalty adds to the least square loss. Noise adds
+        to that at most a chi-square of D degrees of freedom, over 4.
+        """
+        gram, moments = self.fit.sums.split([self.fit.features, 2], 2)
+        unit = moments.new_tensor([[1], [-self.rewards.middle]]) / (self.rewards.span or 1)
+        moment, weights = moments @ unit, self.fit.solution @ unit
+        scale = gram.diagonal(dim1=1, dim2=2).sqrt().clamp_min(1e-150).unsqueeze(2)
+        inverse = torch.linalg.pinv(gram / scale / scale.mT, rtol=1e-9, hermitian=True)
+        unpenalised = inverse @ (moment / scale) / scale
+        cost = (moment * (unpenalised - weights)).sum().item()
+        regret = cost + self.fit.log_determinant().sum().item() / 4
+        noise = (2 * weights.numel() + 3 * math.log(1 / FALSE_ALARM)) / 4
+        if regret > (bound := self.regret_bound(horizon)) + noise:
+            raise ValueError(
+                f"gamma: 'theorem' assumes that Ridge's regret is at most {bound:.3g}, but the "
+                f"rows so far allow {regret:.3g}. That bound needs features of size at most 1 and "
+                "weights of norm at most 1: scale the columns to about 1, or give oracle_regret"
+            )
 
     def _leverage_by_products(self, context: Context) -> Tensor:
         tiles = map(_factors, in_tiles(context, self.fit.features))

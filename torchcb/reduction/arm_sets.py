@@ -11,8 +11,6 @@ from torchcb.reduction.schedules import estimation_error
 
 #: The most numbers that stored contexts may take.
 MAX_STORED = 2**24
-#: The probability that `Net.error` may fail.
-DELTA = 0.05
 
 
 class ArmSet(Float64):
@@ -51,14 +49,15 @@ class Net(ArmSet):
     Args:
         thetas: (N, d).
         epochs: The number of estimates that `error` must hold for; 0 if g is exact.
+        delta: The probability that `error` may fail.
     """
 
     vectors: Tensor
     error: float
 
-    def __init__(self, thetas: Tensor, epochs: int) -> None:
+    def __init__(self, thetas: Tensor, epochs: int, delta: float) -> None:
         super().__init__()
-        self.features, self.epochs = thetas.shape[1], epochs
+        self.features, self.epochs, self.delta = thetas.shape[1], epochs, delta
         self.running = RunningBestAction(thetas)
         self.register_buffer("vectors", normalize(thetas))
         self.register_number("error", VACUOUS)
@@ -69,7 +68,9 @@ class Net(ArmSet):
     def refresh(self) -> None:
         if count := float(self.running.total_weight):
             self.vectors, size = self.running.mean(), len(self.vectors)
-            self.error = estimation_error(count, size, self.epochs, DELTA) if self.epochs else 0.0
+            self.error = (
+                estimation_error(count, size, self.epochs, self.delta) if self.epochs else 0.0
+            )
 
     def arms(self) -> Arms:
         return Arms.listing(self.vectors, self.error)

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from torchcb.agents import Agent
 from torchcb.core import Context, Decision, Spec
-from torchcb.core.checks import check_choice
+from torchcb.core.checks import check_choice, check_rows
 from torchcb.core.inputs import check_spec
 from torchcb.core.memory import check_memory
 from torchcb.core.randomness import derive_seed
@@ -48,6 +48,11 @@ def build_learner(
     for option in options or ():
         check_choice("learner_options", option, list(signature(builders[name]).parameters))
     return builders[name](**options or {})
+
+
+def check_norms(name: str, norms: Tensor, limit: float = 1) -> None:
+    """Refuse actions whose norms are over the limit by more than rounding. The paper's is 1."""
+    check_rows(name, norms, norms <= 1.001 * limit, f"norms of at most {limit:g}")
 
 
 def distinct(keys: Tensor) -> tuple[Tensor, Tensor]:

@@ -66,6 +66,9 @@ class COBE(Learner):
         self.caution = check_number("caution", caution, above=True)
         self.reward_scale = check_number("reward_scale", reward_scale, above=True)
 
+    def failure_probability(self) -> float:
+        return self.base.delta
+
     def start(self, features: int, horizon: int | None, seed: int) -> None:
         assert horizon is not None
         self.features, self.horizon = features, horizon

@@ -92,6 +92,9 @@ class PhasedElimination(Learner):
         self.noise = check_number("noise", noise)
         self.delta = check_number("delta", delta, high=1, above=True)
 
+    def failure_probability(self) -> float:
+        return self.delta
+
     def start(self, features: int, horizon: int | None, seed: int) -> None:
         self.features, self.horizon = features, horizon
         self.register_resizable("active", torch.empty(0, dtype=torch.int64))

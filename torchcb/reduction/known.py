@@ -12,7 +12,7 @@ from torchcb.core.checks import (
     check_finite,
     check_shape,
 )
-from torchcb.reduction.base import LearnerName, LearnerOptions, build_learner
+from torchcb.reduction.base import LearnerName, LearnerOptions, build_learner, check_norms
 from torchcb.reduction.g import expected_best_action
 from torchcb.reduction.learner import Learner
 from torchcb.reduction.set_reduction import SetReduction, Thetas
@@ -71,6 +71,8 @@ class KnownReduction(SetReduction):
         )
         # This checks the three against each other.
         expected_best_action(sets.new_zeros(1, self.features), sets, self.mask, self.weights)
+        if theory:
+            check_norms("support", sets.double().norm(dim=2) * self.mask)
         arm_set = self.build_arm_set(capacity=None, epochs=0)
         arm_set.add(sets, self.mask, self.weights * self.unforced(self.mask))
         arm_set.refresh()

@@ -78,6 +78,10 @@ class Learner(Float64):
         """
         raise NotImplementedError(f"{type(self).__name__} must define observe")
 
+    def failure_probability(self) -> float:
+        """Optional: its delta. `Arms.error` is then a bound that fails with this probability."""
+        return 0.05
+
     def diagnostics(self) -> dict[str, float]:
         """Optional: figures to log."""
         return {}

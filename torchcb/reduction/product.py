@@ -5,7 +5,13 @@ from torch import Tensor
 
 from torchcb.core import Context, Decision, Spec
 from torchcb.reduction.arm_sets import Corners
-from torchcb.reduction.base import BaseReduction, LearnerName, LearnerOptions, build_learner
+from torchcb.reduction.base import (
+    BaseReduction,
+    LearnerName,
+    LearnerOptions,
+    build_learner,
+    check_norms,
+)
 from torchcb.reduction.learner import Learner
 
 MAX_LISTED = 16
@@ -22,7 +28,8 @@ class ProductReduction(BaseReduction):
         spec: The problem's shape, with `coordinates`.
         learner: As for `Reduction`. One that eliminates lists all 2^d arms, so needs d <= 16.
         learner_options: Arguments for a learner that is given by name.
-        theory: Use elimination with worst-case widths. It needs `spec.horizon`.
+        theory: Use elimination with worst-case widths. It needs `spec.horizon`, and every
+            action's norm to be at most 1.
         floor: Must be 0: there are m^d actions, and at most 2^d of them are ever played.
         seed: Fixes every draw.
     """
@@ -52,12 +59,12 @@ class ProductReduction(BaseReduction):
         self.begin(Corners(spec.coordinates, listed))
 
     def policy(self, context: Context) -> Tensor:
-        return self._probs(context, *_extremes(context))
+        return self._probs(context, *self._extremes(context))
 
     def decide(self, context: Context) -> Decision:
         self.check_horizon(context)
         self.check_batch(context)
-        high, low = _extremes(context)
+        high, low = self._extremes(context)
         extras, planned = self.draw_slots(context), self.mixture.theta
         # Another theta plays the same action if it agrees wherever the two ends differ.
         signs = extras["theta"] * (high != low)
@@ -74,11 +81,12 @@ class ProductReduction(BaseReduction):
         mass.scatter_add_(2, torch.stack([high, low], 2), shares.expand(len(high), -1, -1))
         return self.mixture.probability(mass)
 
-
-def _extremes(context: Context) -> tuple[Tensor, Tensor]:
-    """(B, d) the first largest and first smallest choice of each coordinate."""
-    assert context.choices is not None
-    if context.mask is not None:
-        raise ValueError("mask: ProductReduction expected none, got one")
-    choices = context.choices if context.choices.is_floating_point() else context.choices.double()
-    return choices.argmax(2), choices.argmin(2)
+    def _extremes(self, context: Context) -> tuple[Tensor, Tensor]:
+        """(B, d) the first largest and first smallest choice of each coordinate."""
+        assert context.choices is not None
+        if context.mask is not None:
+            raise ValueError("mask: ProductReduction expected none, got one")
+        choices = context.choices.double()
+        if self.theory:  # the longest action takes each coordinate's choice of largest size
+            check_norms("choices", choices.abs().amax(2).norm(dim=1))
+        return choices.argmax(2), choices.argmin(2)

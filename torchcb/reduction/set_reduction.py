@@ -13,13 +13,12 @@ from torchcb.core.checks import (
     check_count,
     check_finite,
     check_number,
-    check_rows,
     check_shape,
 )
 from torchcb.core.memory import check_memory
 from torchcb.reduction import nets
 from torchcb.reduction.arm_sets import ArmSet, Net, Sample
-from torchcb.reduction.base import BaseReduction, distinct
+from torchcb.reduction.base import BaseReduction, check_norms, distinct
 from torchcb.reduction.features import action_vectors, count_features
 from torchcb.reduction.g import best_actions
 from torchcb.reduction.learner import Learner
@@ -84,7 +83,7 @@ class SetReduction(BaseReduction):
             thetas = nets.sphere_net(self.features, radius)
         else:
             thetas = nets.quasi_random_directions(self.features, self.net_size, self.seed)
-        return Net(thetas, epochs)
+        return Net(thetas, epochs, self.learner.failure_probability())
 
     def policy(self, context: Context) -> Tensor:
         return self._best_actions(context)[1]
@@ -135,8 +134,8 @@ class SetReduction(BaseReduction):
         for part in self._tiles(context):
             sets = action_vectors(part, self.spec)
             if self.theory or sets.dtype == torch.float64:
-                limit, norms = 1 if self.theory else LARGEST, sets.norm(dim=2) * self.allowed(part)
-                check_rows("context", norms, norms <= 1.001 * limit, f"norms of at most {limit:g}")
+                norms = sets.norm(dim=2) * self.allowed(part)
+                check_norms("context", norms, 1 if self.theory else LARGEST)
             pieces.append(best_actions(thetas, sets, part.mask))
         actions = torch.cat(pieces)[:, repeats]
         mass = actions.new_zeros(len(context), int(self.count_actions(context)))
