@@ -114,6 +114,10 @@ SAVED = {
     "uuid.csv": with_column("uuid", [uuid.UUID(int=7**k) for k in range(40, 44)]),
     "name [1]*.csv": CLEAN,
     "zipped.CSV.GZ": gzip.compress(CLEAN.encode()),
+    "quoted title.csv": '"Pets" of Ann\n"Seen in\nMarch",,,,\n' + CLEAN,
+    "aligned quotes.csv": CLEAN.replace("blue", '   "blue, dark"   '),
+    "old mac.csv": CLEAN.replace("\n", "\r"),
+    "two members.csv.gz": gzip.compress(f"{HEADER}\n".encode()) + gzip.compress(BODY.encode()),
     "zipped title.csv.gz": gzip.compress(b"Pets\n" + CLEAN.encode()),
 }
 
@@ -168,6 +172,8 @@ REFUSED = {
     "word among actions": (numbered("0", "1", "error"), "like the rest, got 'error' in row 4"),
     "title above texts": ("Pets, 2024\nsize,kind,action\nbig,a,cat\n", "if line 1 is a title"),
     "short header": (CLEAN.replace("size,", ""), "line 2, .* 5 cells where .* has 4"),
+    "three cells too many": (CLEAN + "1,red,cat,1,1,x,,z\n", "line 6, .* 8 cells where"),
+    "a late long row": (CLEAN + "1,red,cat,1,1,x\n" + BODY, "line 6, .* 6 cells where"),
     "one cell": (CLEAN + "1\n", "has 1 cell where"),
     "unknown action": (CLEAN.replace("emu", "?"), r"'action': .* known value, got '\?' in row 4"),
     "one action": (CLEAN.replace("dog", "cat").replace("emu", "cat"), "'action': expected 2 "),
@@ -255,6 +261,50 @@ def test_a_download_that_was_cut_short(read):
     for size in (100, len(whole) - 1000):
         with pytest.raises(ValueError, match=r"ended before the end|Unexpected end"):
             read(whole[:size], "file.csv.gz")
+
+
+@pytest.mark.parametrize("name", ["file.csv.gz", "file.jsonl.gz"])
+def test_a_damaged_gzip_file_is_refused(name, save):
+    numbers = np.random.default_rng(0).random(20_000)
+    row = '{{"x": {0}, "y": 1}}\n' if "jsonl" in name else "{0},1\n"
+    text = "x,y\n" * ("csv" in name) + "".join(map(row.format, numbers))
+    whole = gzip.compress(text.encode())
+    assert read_file(save(whole, name))["x"].tolist() == numbers.tolist()
+    places = [*range(len(whole) // 2, len(whole) - 20, len(whole) // 20), -8, -1]
+    flipped = [whole[:at] + bytes([whole[at] ^ 4]) + whole[at:][1:] for at in places]
+    for damaged in [*flipped, whole[:-1], whole[:-8], whole + b"more", text.encode()]:
+        with pytest.raises(ValueError, match="it is damaged"):
+            read_file(save(damaged, name))
+
+
+def test_a_parquet_file_that_was_cut_short(save):
+    duckdb.connect().execute(f"COPY (FROM range(9999)) TO '{(path := save('', 'file.parquet'))}'")
+    with pytest.raises(ValueError, match=r"file\.parquet: "):
+        read_file(save(path.read_bytes()[:-100], "file.parquet"))
+
+
+@pytest.mark.parametrize("name", ["file.csv", "file.csv.gz"])
+@pytest.mark.parametrize("encoding", ["cp1252", "utf-16", "UTF8", "utf-8-sig"])
+def test_text_is_read_in_the_encoding_that_is_given(encoding, name, save):
+    contents = CLEAN.replace("size", "größe").replace("red", "5 €’s").encode(encoding)  # noqa: RUF001
+    path = save(gzip.compress(contents) if name.endswith(".gz") else contents, name)
+    assert as_table(path, encoding=encoding) == EXPECTED
+    schema = Table.from_file(path, "action", encoding=encoding).schema
+    assert (schema.numbers[0], schema.categories["colour"][0]) == ("größe", "5 €’s")  # noqa: RUF001
+
+
+def test_a_wrong_encoding_is_named_wherever_it_shows(save):
+    path = save((HEADER + "\n" + "1,red,cat,1,1\n" * 20_000 + BODY).encode("cp1252"))
+    with pytest.raises(ValueError, match="not UTF-8 text; pass its encoding"):
+        read_file(path)
+    for name in ("ansi text", "zip", None):
+        with pytest.raises(ValueError, match="encoding: expected one such as"):
+            read_file(path, encoding=name)
+
+
+def test_decimal_commas_in_every_column_do_not_split_the_cells(save):
+    cells = read_file(save("a;b\n1,5;2,5\n3,5;4,5\n"))
+    assert (cells["a"].tolist(), cells["b"].tolist()) == ([1.5, 3.5], [2.5, 4.5])
 
 
 def test_json_keys_that_differ_in_case_are_not_read_as_empty(save):

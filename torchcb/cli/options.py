@@ -29,6 +29,12 @@ def add_table_options(parser: ArgumentParser, **data: Any) -> None:
     data.update(type=str, metavar="FILE")
     add("--data", help=f"a CSV, TSV, Parquet or JSON Lines file, or {OPENML}ID", **data)
     add("--label", type=str, metavar="COLUMN", help="the column of labels; by default, label")
+    add(
+        "--encoding",
+        type=str,
+        metavar="NAME",
+        help="of a CSV file: utf-8 by default, or cp1252, ...",
+    )
     for name, purpose in (
         ("rewards", "instead of a label, each action's column of rewards"),
         ("drop", "columns to leave out"),

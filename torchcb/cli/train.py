@@ -20,6 +20,7 @@ from torchcb.cli.configs import with_configs_read
 from torchcb.cli.options import COLUMN_LISTS, OPENML, add_run_options, add_table_options
 from torchcb.core.checks import check_seed
 from torchcb.data.columns import counted
+from torchcb.data.text import UTF8
 from torchcb.envs import Environment, Table
 from torchcb.training import Result, train
 from torchcb.training.building import build, build_agent, takes
@@ -158,6 +159,8 @@ def problem_of(options: Namespace) -> Table | partial:
     table = {"passes": options.passes, "seed": options.seed}
     if options.env and (options.data or options.passes != 1):
         raise ValueError("--env: expected a simulation or a table's options, got both")
+    if options.encoding and (options.data or OPENML).startswith(OPENML):
+        raise ValueError("--encoding: expected a file in --data as well")
     if options.data is None:
         if given := [name for name, value in columns.items() if value]:
             raise ValueError(f"--{given[0]}: expected --data as well")
@@ -166,7 +169,7 @@ def problem_of(options: Namespace) -> Table | partial:
         if not (number := options.data.removeprefix(OPENML)).isdecimal():
             raise ValueError(f"--data: expected a number after {OPENML}, got {number!r}")
         return Table.from_openml(int(number), **columns, **table)
-    return Table.from_file(options.data, **columns, **table)
+    return Table.from_file(options.data, encoding=options.encoding or UTF8, **columns, **table)
 
 
 def problem_name(options: Namespace) -> str:

@@ -1,21 +1,22 @@
 """Read the cells of delimited text, as numbers where a whole column is plainly numbers.
 
-DuckDB does the parsing. Its own detection is off: it skips lines without a word, and over a whole
-file it takes longer than the reading.
+DuckDB parses every row, and reports the lines that do not fit.
 """
 
 import re
 from collections.abc import Collection, Sequence
 from contextlib import suppress
+from itertools import islice
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
 import numpy as np
 
-from torchcb.data.columns import read_number
-from torchcb.data.database import fetch, is_gzipped, literal
+from torchcb.data.columns import counted, read_number
+from torchcb.data.database import connected, fetch, is_gzipped, literal
 from torchcb.data.layout import Layout
+from torchcb.data.text import UTF8, is_utf8, opened
 
 #: A number with the decimal mark {0}; and one in which {0} may as well set off thousands.
 DECIMAL = r"\s*([-+]?\d*)[{0}](\d+(?:[eE][-+]?\d+)?)\s*"
@@ -35,23 +36,42 @@ CHECK_POINT = f"""if(regexp_full_match(cell, '{GROUPED.format(".")}'), error('th
     || ' may set off decimals or thousands; save the file without thousands separators, or with '
     || 'commas between its cells'), cell)"""
 COMMA_TO_POINT = rf"regexp_replace(cell, '^{DECIMAL.format(',')}$', '\1.\2')"
+#: The first line that DuckDB left out, unless it has only spaces and separators; and how many
+#: cells it has too many, from the entry that there is for each missing or extra one.
+MISFIT = r"""SELECT line, any_value(csv_line), max(error_type),
+    count_if(error_type = 'TOO MANY COLUMNS') - count_if(error_type = 'MISSING COLUMNS')
+    FROM reject_errors WHERE regexp_matches(csv_line, '[^\s\pZ{0}]')
+    GROUP BY scan_id, line ORDER BY line LIMIT 1"""
+
+
+class _Misfit(ValueError):
+    """A line is no row of the table."""
 
 
 def read_delimited(
-    database: Any, path: Path, layout: Layout, names: Sequence[str], codes: Collection[str]
+    path: Path, encoding: str, layout: Layout, names: Sequence[str], codes: Collection[str]
 ) -> list[np.ndarray]:
     """The columns with these names, of which `codes` keep their spelling.
 
-    A file that is not plain CSV is read through a plain copy.
+    DuckDB reads a copy of what it would misread in place: a title, since its `skip` loses rows
+    below one with quotes; another encoding; and mixed line ends or several spaces before a quote,
+    which show only as it reads.
     """
     import duckdb
 
-    if layout.line == 1:
-        with suppress(duckdb.InvalidInputException):
+    if layout.line == 1 and is_utf8(encoding):
+        with connected(path) as database, suppress(duckdb.InvalidInputException, _Misfit):
             return _read(database, path, layout, names, codes)
-    with TemporaryDirectory() as folder:
-        layout.copy(path, plain := Path(folder, path.stem + ".csv"))
-        return _read(database, plain, layout, names, codes)
+    padding = re.compile(rf'(?<![^{layout.separator}])  +(?=")')
+    with TemporaryDirectory() as folder, connected(path) as database:
+        copy = Path(folder, path.stem + ".csv")
+        with opened(path, encoding) as text, copy.open("w", encoding=UTF8, newline="") as file:
+            lines = islice(text, layout.line - 1, None)
+            file.writelines(padding.sub("", line) if '  "' in line else line for line in lines)
+        try:
+            return _read(database, copy, layout, names, codes)
+        except _Misfit as error:
+            raise ValueError(f"{path}: {error}") from None
 
 
 def _read(
@@ -68,6 +88,7 @@ def _read(
         escapechar='"',
         compression="gzip" if is_gzipped(path) else "none",
         hive_partitioning=False,
+        store_rejects=True,
     )
 
     def read(*groups: tuple[list[str], list[str]]) -> dict[str, np.ndarray]:
@@ -90,11 +111,26 @@ def _read(
     pointed = _to_decimal_points(numbers, layout.separator)
     plain, coded = _apart(numeric, codes)
     found = read((plain, [*pointed, NUMBER]), (coded, [*pointed, CODE]), (texts, [TEXT]))
+    _refuse_misfits(database, layout)
     # From 2**53 on, float64 cannot tell ids apart.
     if odd := [name for name in numeric if (abs(np.ma.filled(found[name], 0)) >= 2**53).any()]:
         plain, coded = _apart(odd, codes)
         found |= read((plain, [*pointed, TEXT]), (coded, [*pointed, TEXT, WHOLE]))
     return [found[name] for name in names]
+
+
+def _refuse_misfits(database: Any, layout: Layout) -> None:
+    for place, text, kind, extra in database.sql(MISFIT.format(layout.separator)).fetchall():
+        text, width = text.strip("\r\n"), len(layout.names)
+        line = f"line {place + layout.line - 1}"
+        if kind == "UNQUOTED VALUE":
+            raise _Misfit(f"{line} has a stray or unclosed quote: {text!r:.50}")
+        if not extra:
+            raise _Misfit(f"{line}, {text!r:.50}, cannot be read: {kind.lower()}")
+        raise _Misfit(
+            f"{line}, {text!r:.50}, has {counted(width + extra, 'cell')} "
+            f"where the header in line {layout.line} has {width}"
+        )
 
 
 def _apart(names: list[str], codes: Collection[str]) -> tuple[list[str], list[str]]:

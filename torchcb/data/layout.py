@@ -1,19 +1,19 @@
-"""Find the table in delimited text: its separator, its header and its rows."""
+"""Find the table in the head of delimited text: its separator and its header.
+
+DuckDB's sniffer cannot. It splits "1,5;2,5" at the commas, takes a title that is padded with
+separators for the header, and skips every row above one that has a cell too many.
+"""
 
 import csv
-import gzip
-import re
-import zlib
 from collections import Counter
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
-from typing import TextIO
 
-from torchcb.data.columns import counted, is_number, read_number
-from torchcb.data.database import is_gzipped
+from torchcb.data.columns import is_number, read_number
+from torchcb.data.text import opened
 
 #: Where two fit equally well the first wins, since commas are also decimal marks.
 SEPARATORS = "\t;|,"
@@ -41,9 +41,9 @@ class Layout:
     sample: dict[str, set[str]]
 
     @classmethod
-    def of(cls, path: Path) -> "Layout":
+    def of(cls, path: Path, encoding: str) -> "Layout":
         """The layout that the head of a file shows."""
-        with _opened(path) as file:
+        with opened(path, encoding) as file:
             head = [*islice(file, HEAD_LINES), *file.readlines(HEAD_CHARACTERS)]
         if not "".join(head).strip(f" \n{SEPARATORS}"):
             raise ValueError(f"{path}: it is empty")
@@ -54,7 +54,7 @@ class Layout:
                 f"{path}: expected columns split by commas, semicolons, tabs or bars, "
                 f"got the one column {head[0].strip()!r:.50}"
             )
-        rows = list(_rows(head, separator, strict=False))  # the head may end inside a quote
+        rows = list(_rows(head, separator))
         line, header = _header(rows, width)
         names = [name.strip() or f"column{index}" for index, name in enumerate(header)]
         name, count = Counter(names).most_common(1)[0]
@@ -62,57 +62,23 @@ class Layout:
             raise ValueError(f"{path}: {count} columns are named {name!r}, in line {line}")
         below = [cells for at, cells in rows if at > line and len(cells) >= len(names)]
         sample = {name: {cells[i].strip() for cells in below} for i, name in enumerate(names)}
-        layout = cls(separator, line, names, sample)
-        after = next((row for row in rows if row[0] > line), None)
-        if len(names) < width and after and _filled(after[1][len(names) :]):
-            misfit = layout._misfit(*after)
-            raise ValueError(f"{path}: {misfit}; if line {line} is a title, delete it")
-        return layout
-
-    def copy(self, path: Path, plain: Path) -> None:
-        """Write the table alone: with no title, no blank rows and one kind of line end."""
-        width = len(self.names)
-        with _opened(path) as file, plain.open("w", encoding="utf-8", newline="") as copy:
-            writer = csv.writer(copy, delimiter=self.separator)
-            for line, cells in _rows(file, self.separator, self.line):
-                if len(cells) < width or _filled(cells[width:]):
-                    raise csv.Error(self._misfit(line, cells))
-                writer.writerow(cells[:width])
-
-    def _misfit(self, line: int, cells: list[str]) -> str:
-        return (
-            f"line {line}, {self.separator.join(cells)!r:.50}, has {counted(len(cells), 'cell')} "
-            f"where the header in line {self.line} has {len(self.names)}"
-        )
+        at, after = next((row for row in rows if row[0] > line), (0, []))
+        if len(names) < width and _filled(after[len(names) :]):
+            raise ValueError(
+                f"{path}: line {at}, {separator.join(after)!r:.50}, has {len(after)} cells where "
+                f"the header in line {line} has {len(names)}; if line {line} is a title, delete it"
+            )
+        return cls(separator, line, names, sample)
 
 
-@contextmanager
-def _opened(path: Path) -> Iterator[TextIO]:
-    try:
-        with (gzip.open if is_gzipped(path) else open)(path, "rt", encoding="utf-8-sig") as file:
-            yield file
-    except UnicodeDecodeError as error:
-        raise ValueError(f"{path}: it is not UTF-8 text; save it as CSV in UTF-8") from error
-    except (csv.Error, EOFError, gzip.BadGzipFile, zlib.error) as error:
-        raise ValueError(f"{path}: {error}") from error
-
-
-def _rows(
-    lines: Iterable[str], separator: str, first: int = 1, strict: bool = True
-) -> Iterator[Row]:
-    """The rows from line `first` on, but for blank ones."""
-    padding = re.compile(rf'" +(?=[{separator}\n])')  # which a strict reader would refuse
-    lines = (padding.sub('"', line) for line in islice(lines, first - 1, None))
-    reader = csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=strict)
-    line = first
-    try:
+def _rows(lines: list[str], separator: str) -> Iterator[Row]:
+    """The rows that are not blank."""
+    reader, line = csv.reader(lines, delimiter=separator, skipinitialspace=True), 1
+    with suppress(csv.Error):  # an unclosed quote made a huge cell, which DuckDB will name
         for cells in reader:
             if "".join(cells).strip():
                 yield line, cells
-            line = first + reader.line_num
-    except csv.Error as error:
-        if strict:
-            raise csv.Error(f"line {line} has a stray or unclosed quote ({error})") from error
+            line = reader.line_num + 1
 
 
 def _header(rows: list[Row], width: int) -> Row:
@@ -131,7 +97,7 @@ def _header(rows: list[Row], width: int) -> Row:
 
 def _usual_width(lines: list[str], separator: str) -> tuple[int, int]:
     """The commonest number of cells above one, and how many rows have it."""
-    widths = Counter(len(cells) for _, cells in _rows(lines, separator, strict=False))
+    widths = Counter(len(cells) for _, cells in _rows(lines, separator))
     del widths[1]
     return max(widths.items(), key=lambda item: item[::-1], default=(0, 0))
 

@@ -13,6 +13,7 @@ from torchcb.data.database import connected, fetch, is_gzipped, is_parquet, lite
 from torchcb.data.delimited import read_delimited
 from torchcb.data.layout import Layout
 from torchcb.data.rows import refuse_second_header, refuse_totals, without_blank_rows
+from torchcb.data.text import UTF8, check_gzip
 
 JSON: dict[str, Any] = {
     "format": "newline_delimited",
@@ -29,17 +30,20 @@ def read_file(
     path: str | PathLike[str],
     choose: Callable[[list[str]], list[str]] = list,
     codes: Iterable[str] = (),
+    encoding: str = UTF8,
 ) -> dict[str, np.ndarray]:
     """The columns of Parquet, JSON Lines, or delimited text with a header. Text may be gzipped.
 
     `choose` picks from the columns' names. The others never reach memory. In the columns that
-    `codes` names, numbers stand for things, so 1.10 stays apart from 1.1.
+    `codes` names, numbers stand for things, so 1.10 stays apart from 1.1. `encoding` is that of
+    delimited text, since the other forms have their own.
     """
-    path = _existing(path)
+    if is_gzipped(path := _existing(path)):
+        check_gzip(path)
     with connected(path) as database:
         if (table := _typed_table(database, path)) is None:
-            names = choose((layout := Layout.of(path)).names)
-            cells = read_delimited(database, path, layout, names, among(codes, names))
+            names = choose((layout := Layout.of(path, encoding)).names)
+            cells = read_delimited(path, encoding, layout, names, among(codes, names))
         else:
             names = choose(table.columns)
             cells = fetch(_chosen(table, names), path)
@@ -52,11 +56,11 @@ def read_file(
     return columns
 
 
-def read_names(path: str | PathLike[str]) -> list[str]:
+def read_names(path: str | PathLike[str], encoding: str = UTF8) -> list[str]:
     """The names of the columns that `read_file` would give."""
     with connected(path := _existing(path)) as database:
         table = _typed_table(database, path)
-        return Layout.of(path).names if table is None else table.columns
+        return Layout.of(path, encoding).names if table is None else table.columns
 
 
 def read_openml(data_id: int) -> tuple[dict[str, np.ndarray], list[str], list[str]]:

@@ -23,6 +23,7 @@ from torchcb.data.columns import (
     refuse_doubtful_actions,
 )
 from torchcb.data.encoding import coded, parse_features, side_by_side
+from torchcb.data.text import UTF8
 from torchcb.envs.base import Environment, Rounds
 
 MAX_ACTIONS = 10_000
@@ -106,6 +107,7 @@ class Table(Environment):
         label: str | None = None,
         rewards: Sequence[str] = (),
         drop: Sequence[str] = (),
+        encoding: str = UTF8,
         **options: Any,
     ) -> Self:
         """Play a CSV, TSV, Parquet or JSON Lines file.
@@ -115,11 +117,12 @@ class Table(Environment):
             label: The column of labels; "label" unless `rewards` is given.
             rewards: Instead of a label, one column of rewards for each action.
             drop: Columns to leave out.
+            encoding: That of delimited text, such as "cp1252" for Excel's on Windows.
             options: As for `Table`.
         """
         label = label or (None if rewards else "label")
         codes = [*as_list(label or ()), *coded(options)]
-        columns = read_file(path, lambda names: _without(drop, names), codes)
+        columns = read_file(path, lambda names: _without(drop, names), codes, encoding)
         return cls._from_columns(columns, label, rewards, options)
 
     @classmethod
