@@ -139,3 +139,9 @@ def test_a_mistake_gets_one_line_and_writes_nothing(arguments, message, capsys):
     assert message in (error := capsys.readouterr().err)
     assert error.count("\n") == 1
     assert not Path("out").exists()
+
+
+def test_the_encoding_reaches_the_table():
+    Path("excel.csv").write_text("x,größe\n" + "0,€\n1,£\n" * 10, "cp1252")
+    table = ["--data", "excel.csv", "--label", "größe"]
+    assert main(["sweep", *table, "--encoding", "cp1252", "--agents", "Uniform", *QUICK]) == 0

@@ -380,3 +380,14 @@ def test_a_stopped_run_resumes_to_the_unbroken_result(number, status, events):
     assert resumed == unbroken
     curves = [Path(out, "curves.csv").read_text().splitlines() for out in ("out", "whole")]
     assert len({tuple(line.rpartition(",")[0] for line in lines) for lines in curves}) == 1
+
+
+def test_the_encoding_reaches_the_table_and_is_kept_for_resuming(tmp_path, capsys):
+    (path := tmp_path / "excel.csv").write_text("x,label\n" + "0,€\n1,£\n" * 10, "cp1252")
+    out = ["--out", str(tmp_path / "run")]
+    table = ["--data", str(path), "--encoding", "cp1252", "--oracle", "Ridge"]
+    assert main(["train", *table, "--rounds", "10", *out]) == 0
+    assert main(["train", *out, "--resume", "--rounds", "20"]) == 0
+    assert torchcb.load(tmp_path / "run/checkpoint.pt").schema.actions == ["£", "€"]
+    assert main(["train", "--encoding", "cp1252"]) != 0
+    assert "--encoding: expected a file" in capsys.readouterr().err

@@ -152,6 +152,12 @@ REFUSED = {
     "totals": (CLEAN + "9,,Total,2.5,1\n", "row 5 looks like the totals"),
     "totals first": (f"{HEADER}\n,Grand total:,cat,1,1\n{BODY}", "row 1 looks like the totals"),
     "bare sums": (CLEAN + BODY + "18,red,cat,5,2.75\n", "row 9 looks like the totals"),
+    "formula error": (CLEAN.replace("emu", "#REF!"), "'action': .* '#REF!' in row 4; mend the"),
+    "german error": (CLEAN.replace("emu", "#BEZUG!"), "'action': .* '#BEZUG!' in row 4"),
+    "rare word": (with_column("n", [1, 2] * 300 + ["error"] * 2), "'n': .* 'error' in row 601"),
+    "common word": (with_column("n", [*range(30), "error"] * 9), "'n': .* 'error' in row 31"),
+    "common error": (with_column("n", [1, 2, "#DIV/0!"] * 9), "'n': .* '#DIV/0!' in row 3"),
+    "common format": (with_column("n", [1, 2, '"1,500"'] * 9), "'n': .* '1,500' in row 3"),
     "joined files": (CLEAN + CLEAN, "row 5 repeats the header"),
     "dates": (with_column("day", ["2024-01-31", "2024-02-01"] * 2), "'day': .* dates"),
     "local dates": (with_column("day", ["31.1.24", "1.2.24"] * 2), "'day': .* dates"),
@@ -345,7 +351,79 @@ def test_a_header_whose_last_column_has_no_name_is_no_title(save):
     assert list(read_file(save("a,b,\nx,u,p\ny,v,q\n"))) == ["a", "b", "column2"]
 
 
-@pytest.mark.parametrize(("name", "first"), [("X", 1), ("level_0", 0), ("n", 1)])
+@pytest.mark.parametrize(
+    "levels", [["1", "2", "3", "more"], ["0", "1", "2", "5+"], ["none", "1", "2", ">2"]]
+)
+def test_a_scale_of_a_few_common_levels_is_categories(levels, save):
+    path = save(with_column("n", levels * 2))
+    assert Table.from_file(path, "action").schema.categories["n"] == levels
+    assert Log.from_file(path).schema.categories["n"] == levels
+    assert Table.from_file(path, "n").action_names == sorted(levels)
+
+
+def test_a_common_word_among_a_logs_numbered_actions_is_still_refused(save):
+    with pytest.raises(ValueError, match="like the rest, got 'error' in row 4"):
+        Log.from_file(save(numbered("0", "1", "error") + "1,red,1,1,1\n1,red,error,0,1\n"))
+
+
+NORTH, SOUTH = "N,1,20\nN,4,10\nN,2,35\n", "S,8,5\nS,3,15\nS,7,40\n"
+SUMMARIES = {
+    "total, then average": (f"{NORTH}{SOUTH}Total,25,125\nAverage,4.2,20.8\n", "7, 'Total'"),
+    "average": (f"{NORTH}{SOUTH}Average,4.17,20.83\n", "7, 'Average'"),
+    "average of one column": (f"{NORTH}{SOUTH}Mean:,,20.8\n", "7, 'Mean:'"),
+    "average first": (f"Mittelwert,4.2,20.8\n{NORTH}{SOUTH}", "1, 'Mittelwert'"),
+    "subtotals": (f"{NORTH}N Total,7,65\n{SOUTH}S Total,18,60\n", "4, 'N Total'"),
+    "subtotals of one name": (f"{NORTH}Total,7,65\n{SOUTH}Total,18,60\n", "4, 'Total'"),
+    "subtotals above": (f"Total N,7,65\n{NORTH}Total S,18,60\n{SOUTH}", "1, 'Total N'"),
+    "averages of groups": (f"{NORTH}N avg,2.3,21.7\n{SOUTH}S avg,6,20\n", "4, 'N avg'"),
+}
+
+
+@pytest.mark.parametrize("name", SUMMARIES)
+def test_a_row_that_sums_or_averages_others_is_refused(name, save):
+    rows, place = SUMMARIES[name]
+    with pytest.raises(ValueError, match=f"row {place}, looks like the totals or averages"):
+        Table.from_file(save("region,a,b\n" + rows), rewards=["a", "b"])
+
+
+@pytest.mark.parametrize(
+    "rows",
+    [
+        f"{NORTH}{SOUTH}Average,9,12\n",
+        f"{NORTH}Colgate Total,5,30\n{SOUTH}",
+        "Good,2,\nPoor,4,\nGood,1,\nGood,5,\nAverage,3,\n",
+        "Good,1,1\nPoor,3,3\nAverage,2,2\nAverage,5,1\nPoor,1,2\nAverage,4,4\n",
+    ],
+)
+def test_a_category_may_be_called_total_or_average(rows, save):
+    assert len(read_file(save("kind,a,b\n" + rows))["a"]) == rows.count("\n")
+
+
+def test_a_header_that_is_missing_or_below_a_full_title(save):
+    with pytest.raises(ValueError, match="its first line looks like data"):
+        Table.from_file(save("1.5,2,cat\n3,4,dog\n5,6,cat\n"), label="cat")
+    assert list(read_file(save("1.5,2,label\n3,4,dog\n5,6,cat\n"))) == ["1.5", "2", "label"]
+    rows = "N,cat\nS,dog\n" * 10
+    with pytest.raises(ValueError, match="row 1 looks like the header"):
+        Table.from_file(save("Survey,label\nanswer,kind\n" + rows))
+    assert len(read_file(save("answer,label\nW,cat\n" + rows))["label"]) == 21
+
+
+@pytest.mark.parametrize(
+    "cells", [range(500, 600), range(20, 0, -1), [n for n in range(7, 130) if n % 10]]
+)
+def test_a_counter_may_start_anywhere_run_backwards_or_skip_deleted_rows(cells, read):
+    assert len(read(with_column("customer", cells))[0]) == 8
+
+
+@pytest.mark.parametrize("cells", [range(1990, 2025), range(0, 500, 5), sorted([*range(60)] * 2)])
+def test_years_and_sorted_quantities_are_features(cells, read):
+    assert len(read(with_column("n", cells))[0]) == 9
+
+
+@pytest.mark.parametrize(
+    ("name", "first"), [("X", 1), ("level_0", 0), ("n", 1), ("customer", 10_000)]
+)
 def test_a_counter_is_an_index_under_any_name_unless_it_is_kept(name, first, read):
     contents = with_column(name, range(first, first + 20))
     assert read(contents) == sorted(EXPECTED * 5)

@@ -1,6 +1,7 @@
 import hashlib
 import io
 import json
+from dataclasses import replace
 
 import duckdb
 import numpy as np
@@ -175,3 +176,32 @@ def test_a_missing_value_is_missing_in_a_list_of_texts_and_in_a_masked_array():
     assert torch.equal(schema.encode([{"c": "a"}, {"c": np.nan}, {"c": 1.0}]), torch.eye(3))
     masked = np.ma.masked_equal([[1.0], [-999], [3]], -999)
     assert Table(masked, [0, 1, 2]).schema.gaps == [0]
+
+
+def test_scales_come_from_every_row():
+    amount = np.tile([0.0, 6.0, 0.0], 15_000)
+    gappy = np.tile([np.nan, 1.0, 3.0], 15_000)
+    schema = Table({"amount": amount, "gappy": gappy, "same": amount * 0 + 0.1}, amount > 0).schema
+    assert schema.mean == [2, 2, 0.1]
+    assert schema.deviation == pytest.approx([8**0.5, 1, 1])
+
+
+def test_a_table_plays_with_the_scales_of_its_schema():
+    table = Table({"x": [0.5, 0.5]}, ["a", "b"])
+    table.schema = replace(table.schema, mean=[0.0], deviation=[0.25])
+    assert table.draw(0, 2).context.x.tolist() == [[2], [2]]
+
+
+def test_a_formula_error_is_no_label():
+    with pytest.raises(ValueError, match="got '#VALUE!' in row 2; mend the spreadsheet's formula"):
+        Table(np.eye(3), ["a", "#VALUE!", "b"])
+    assert Table(np.eye(3), ["#1", "#f00", "#wow!"]).spec.actions == 3
+
+
+def test_what_may_be_a_mistake_or_may_be_true_is_warned_of():
+    x = np.arange(41.0) % 7
+    with pytest.warns(UserWarning, match="'dgo' is the label of row 41 alone"):
+        assert Table({"x": x}, ["cat", "dog"] * 20 + ["dgo"]).spec.actions == 3
+    with pytest.warns(UserWarning, match="'x': -999, first in row 4, is its only negative"):
+        Table({"x": np.where(x == 3, -999, x)}, x > 2)
+    Table({"x": np.where(x == 3, -999, x - 1)}, x > 2)

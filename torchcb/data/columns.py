@@ -21,6 +21,14 @@ NUMBER_LIKE = re.compile(r"[^\w<>]{0,3}\d[\d.,'\s]*([eE][-+]?\d+)?(\W{0,2}|\s[^\
 PADDED = re.compile(r"(?:\+|(-))?0*(0|[1-9]\d*)(?:\.(\d*[1-9])?0*)?")
 #: Such as 12kg or USD 12. A few of them are categories, as 3G and 4G are.
 MEASURE, FEW_MEASURES = re.compile(r"([A-Z]{3} |[<>~] ?)?-?\d[\d.,]* ?[^\d\s]{0,8}"), 10
+#: A scale such as 1, 2, 3, more has few levels, and each has this share of the rows or more.
+FEW_LEVELS, COMMON_LEVEL = 12, 0.005
+#: What Excel, Sheets and Calc save for a formula that failed, in several languages.
+FORMULA_ERROR = re.compile(
+    r"#[¡¿]?(REF|VALUE|DIV/0|NAME|NUM|NULL?|SPILL|CALC|FIELD|BLOCKED|CONNECT|BUSY|UNKNOWN|ERROR"
+    r"|BEZUG|WERT|ZAHL|VALEUR|NOM|NOMBRE|VALOR|NULO|RIF|VALORE|NOME|NÚM)[!?]"
+    r"|#(NV|N/D|GETTING_DATA)|Err:5\d\d"
+)
 #: A month's name or its short form, but not "Market" or "Octane".
 MONTH = (
     r"jan(u[a-z]*)?|feb(r[a-z]*)?|mar(ch)?|apr(il)?|may|ju[nl][eiy]?|aug(ust)?|sept?|oct(ob[a-z]*)?"
@@ -141,7 +149,8 @@ def as_list(wanted: str | Iterable[str]) -> list[str]:
 def parse(name: str, cells: np.ndarray, categorical: bool = False) -> Column:
     """Numbers if all the cells are numbers or missing, or else categories in order of appearance.
 
-    A column that is mostly like numbers but is not numeric is refused, unless `categorical`.
+    A column that is mostly like numbers but is not numeric is refused, unless it is a scale of a
+    few common levels, or `categorical`.
     """
     if cells.ndim != 1:
         raise ValueError(f"column {name!r}: expected one value a row, got shape {cells.shape}")
@@ -209,14 +218,27 @@ def refuse_respellings(
             column.refuse(column.values == index, f"the one spelling {first!r}", advice)
 
 
-def refuse_doubtful_actions(column: Column, remedy: str = "list the column as categorical") -> None:
-    """Refuse what would become an action by mistake: "NA", a respelling, a word among numbers."""
+def refuse_formula_errors(column: Column) -> None:
+    """Refuse a "#REF!" where a label or an action should be."""
     if column.categories is not None:
+        errors = column.where(lambda text: bool(FORMULA_ERROR.fullmatch(text)))
+        column.refuse(errors, "a value", "; mend the spreadsheet's formula, or delete the row")
+
+
+def refuse_doubtful_actions(
+    column: Column, remedy: str = "list the column as categorical", scales: bool = False
+) -> None:
+    """Refuse what would become an action by mistake: "NA", a respelling, a word among numbers.
+
+    With `scales`, that word may be a level, as in 1, 2, 3, more.
+    """
+    if column.categories is not None:
+        refuse_formula_errors(column)
         unknown = column.where(lambda text: text.casefold() in UNKNOWN)
         column.refuse(unknown, "a known value", f"; if that is one, {remedy}")
         refuse_respellings(column, remedy, letters=True)
         numbers = set(filter(is_number, column.categories))
-        if _are_most(numbers, _counts(column)):
+        if _are_most(numbers, counts := _counts(column)) and not (scales and _is_scale(counts)):
             words = column.where(lambda text: text != "" and text not in numbers)
             column.refuse(words, "a number like the rest", f"; if that is an action, {remedy}")
 
@@ -251,6 +273,23 @@ def _are_most(texts: Collection[str], counts: Mapping[str, int]) -> bool:
     return 2 * len(texts) > len(counts) or 2 * rows > sum(counts.values())
 
 
+def _is_scale(counts: Mapping[str, int]) -> bool:
+    """Whether these texts are a few common levels, as 1, 2, 3, more and 0, 1, 2, 5+ are.
+
+    A "$5" or a "1,500" is no level, but a number that was saved with its format.
+    """
+    given = {text: rows for text, rows in counts.items() if text.casefold() not in MISSING}
+    words = (text.removesuffix("+") for text in given)
+    return (
+        len(given) <= FEW_LEVELS
+        and min(given.values()) >= max(2, COMMON_LEVEL * sum(given.values()))
+        and not any(
+            (NUMBER_LIKE.fullmatch(word) and not is_number(word)) or FORMULA_ERROR.fullmatch(word)
+            for word in words
+        )
+    )
+
+
 def _refuse_near_numbers(column: Column) -> None:
     """Refuse texts that are mostly dates or like numbers."""
     first = islice(_counts(column).items(), 10_000)
@@ -260,7 +299,8 @@ def _refuse_near_numbers(column: Column) -> None:
         column.refuse(column.where(dates.__contains__), "a number or a category", advice)
     alike = {text for text in given if NUMBER_LIKE.fullmatch(text) or read_number(text) is not None}
     measures = set(filter(MEASURE.fullmatch, given))
-    if _are_most(alike | measures if len(measures) > FEW_MEASURES else alike, given):
+    alike |= measures if len(measures) > FEW_MEASURES else set()
+    if _are_most(alike, given) and not _is_scale(given):
         advice = "; write plain numbers such as 1234.5, or list the column as categorical"
         words = column.where(lambda text: read_number(text) is None)
         column.refuse(words, "a number like the rest", advice)

@@ -1,7 +1,8 @@
 """Turn a table's columns into feature rows."""
 
 import re
-from collections.abc import Mapping, Sequence
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,10 +14,14 @@ from torchcb.data.columns import Column, as_list, find_all, parse, read_numbers,
 from torchcb.data.schema import Schema
 
 MAX_CATEGORIES = 1000
-#: Means and deviations are taken over at most this many evenly spaced rows.
-SCALE_ROWS = 2**14
+#: Means and deviations are summed over this many rows at a time, so the table is never copied.
+BLOCK_ROWS = 2**14
 #: In fewer rows than this, a real quantity may well run 1, 2, 3 and so on.
 COUNTER_ROWS = 20
+#: And in fewer than this, ages or years may run from any start up to the last of these.
+LONG_COUNTER_ROWS, LAST_YEAR = 100, 3000
+#: What programs write for a missing number, in a column that has no negative ones.
+SENTINELS = (-999, -9999, -99999)
 #: What programs call an index that they save; what people call an id; and a row's number.
 INDEX_NAME = re.compile(r"|column0|unnamed: ?0(\.\d+)?|__index_level_0__|\.\.\.1|row\.?names")
 ID_NAME = re.compile(
@@ -57,10 +62,7 @@ class Features:
             column.refuse(np.isinf(column.values), "a finite number")
         gaps = [index for index in suspects.tolist() if np.isnan(numbers[:, index]).any()]
 
-        sample = np.ma.masked_invalid(numbers[:: -(-len(numbers) // SCALE_ROWS)].astype(np.float64))
-        constant = np.ma.filled(sample.max(0) == sample.min(0), True)
-        mean = np.where(constant, sample.max(0).filled(0), sample.mean(0).filled(0))
-        deviation = np.where(constant, 1, sample.std(0).filled(1))
+        mean, deviation = _scales(numbers)
         categories = {column.name: column.categories or [] for column in texts}
         schema = Schema(
             names, mean.tolist(), deviation.tolist(), gaps, categories, bool(standardize)
@@ -90,9 +92,10 @@ class Features:
     def __len__(self) -> int:
         return len(self.numbers)
 
-    def take(self, rows: np.ndarray) -> Tensor:
-        """(B, size) features of these rows."""
-        return self.schema.expand(self.numbers.take(rows, axis=0), self.hot.take(rows, axis=0))
+    def take(self, rows: np.ndarray, schema: Schema | None = None) -> Tensor:
+        """(B, size) features of these rows, by default with the scales that were fitted."""
+        numbers, hot = self.numbers.take(rows, axis=0), self.hot.take(rows, axis=0)
+        return (schema or self.schema).expand(numbers, hot)
 
 
 def parse_features(
@@ -118,6 +121,7 @@ def parse_features(
         if is_id:
             _refuse_ids_as_numbers(column)
         _refuse_free_text(column)
+        _warn_of_a_sentinel(column)
         if name not in chosen:
             refuse_respellings(column)
         features.append(column)
@@ -137,6 +141,28 @@ def side_by_side(role: str, columns: Sequence[np.ndarray], rows: int) -> np.ndar
     return np.stack(columns, axis=1) if columns else np.empty((rows, 0))
 
 
+def _scales(numbers: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Each column's mean and deviation, without its gaps. A constant one has deviation 1."""
+
+    def blocks() -> Iterator[np.ndarray]:
+        for start in range(0, len(numbers), BLOCK_ROWS):
+            yield numbers[start : start + BLOCK_ROWS].astype(np.float64)
+
+    count = total = squares = np.zeros(numbers.shape[1])
+    for block in blocks():
+        block[gaps := np.isnan(block)] = 0
+        count, total = count + len(block) - (gaps.sum(0) if gaps.any() else 0), total + block.sum(0)
+    mean = total / (count := np.maximum(count, 1))
+    for block in blocks():
+        block -= mean
+        block[np.isnan(block)] = 0
+        squares = squares + np.square(block, out=block).sum(0)
+    high = np.fmax.reduce(numbers)
+    varies = high > np.fmin.reduce(numbers)
+    deviation = np.sqrt(squares / count)
+    return np.where(varies, mean, np.nan_to_num(high)), np.where(varies, deviation, 1)
+
+
 def _numbers_the_rows(column: Column, words: str, is_index: bool) -> bool:
     """An index or an id gives the label away in a table that is sorted by label."""
     if _is_counter(column):
@@ -149,11 +175,19 @@ def _numbers_the_rows(column: Column, words: str, is_index: bool) -> bool:
 
 
 def _is_counter(column: Column) -> bool:
-    """Whether it counts the rows in order, from 0 or from 1."""
+    """Whether it counts the rows, up or down. A long one may skip rows that were deleted."""
     values = column.values
-    if column.categories is not None or len(values) < COUNTER_ROWS or values[0] not in (0, 1):
+    if column.categories is not None or len(values) < COUNTER_ROWS:
         return False
-    return bool(values[-1] - values[0] == len(values) - 1 and (np.diff(values) == 1).all())
+    rising = values if values[0] < values[-1] else values[::-1]
+    if not (np.diff(rising[:COUNTER_ROWS]) >= 1).all():  # most columns end here
+        return False
+    steps = np.diff(rising)
+    if not (steps >= 1).all() or _has_fractions(values):
+        return False
+    if len(values) < LONG_COUNTER_ROWS:
+        return bool((steps == 1).all() and (rising[0] in (0, 1) or rising[0] > LAST_YEAR))
+    return bool((steps == 1).mean() > 0.5)
 
 
 def _has_fractions(numbers: np.ndarray | None) -> bool:
@@ -179,4 +213,17 @@ def _refuse_free_text(column: Column) -> None:
         raise ValueError(
             f"column {column.name!r}: {count:,} different texts in {rows:,} rows look like ids, "
             f"names or free text, not like up to {MAX_CATEGORIES:,} categories; drop the column"
+        )
+
+
+def _warn_of_a_sentinel(column: Column) -> None:
+    """It may be a true value, so it is not refused."""
+    values = column.values
+    if column.categories is not None or (low := np.fmin.reduce(values)) not in SENTINELS:
+        return
+    if (values[values < 0] == low).all() and (values >= 0).any():
+        warnings.warn(
+            f"column {column.name!r}: {low:.0f}, first in row {(values == low).argmax() + 1}, "
+            "is its only negative number; if it stands for a gap, leave those cells empty",
+            stacklevel=1,
         )

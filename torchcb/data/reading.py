@@ -12,7 +12,7 @@ from torchcb.data.columns import among
 from torchcb.data.database import connected, fetch, is_gzipped, is_parquet, literal
 from torchcb.data.delimited import read_delimited
 from torchcb.data.layout import Layout
-from torchcb.data.rows import refuse_second_header, refuse_totals, without_blank_rows
+from torchcb.data.rows import refuse_misplaced_header, refuse_totals, without_blank_rows
 from torchcb.data.text import UTF8, check_gzip
 
 JSON: dict[str, Any] = {
@@ -51,7 +51,7 @@ def read_file(
     if not len(columns[names[0]]):
         raise ValueError(f"{path}: it has a header, but no rows")
     if table is None:
-        refuse_second_header(path, columns)
+        refuse_misplaced_header(path, columns)
         refuse_totals(path, columns)
     return columns
 

@@ -1,6 +1,7 @@
 """A table of data, played as a bandit."""
 
 import copy
+import warnings
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 from os import PathLike
@@ -21,12 +22,15 @@ from torchcb.data.columns import (
     find_all,
     is_named,
     refuse_doubtful_actions,
+    refuse_formula_errors,
 )
 from torchcb.data.encoding import coded, parse_features, side_by_side
 from torchcb.data.text import UTF8
 from torchcb.envs.base import Environment, Rounds
 
 MAX_ACTIONS = 10_000
+#: Among classes of this many rows or more, one with a single row stands out.
+COMMON_CLASS = 20
 
 
 class Table(Environment):
@@ -163,7 +167,7 @@ class Table(Environment):
             label = find(label, columns, "label")
             labels = _parse_labels(label, columns[label], label in categorical)
             if label not in categorical:
-                refuse_doubtful_actions(labels)
+                refuse_doubtful_actions(labels, scales=True)
         taken = {label, *paying}
         features = {name: cells for name, cells in columns.items() if name not in taken}
         payoffs = {name: columns[name] for name in paying} or None
@@ -188,7 +192,10 @@ class Table(Environment):
             ],
             dtype=np.int64,
         )
-        x = self._x.take(rows) if isinstance(self._x, Features) else torch.from_numpy(self._x[rows])
+        if isinstance(self._x, Features):
+            x = self._x.take(rows, self.schema)
+        else:
+            x = torch.from_numpy(self._x[rows])
         rewards = self._answers.take(rows, axis=0)
         if rewards.ndim == 1:
             actions = np.arange(count := len(self.action_names), dtype=rewards.dtype)
@@ -267,6 +274,7 @@ def _classes(labels: Any) -> tuple[list[str], np.ndarray]:
     """The classes' names in sorted order, and each row's index into them."""
     column = labels if isinstance(labels, Column) else _parse_labels("labels", as_array(labels))
     column.refuse(column.missing(), "a label")
+    refuse_formula_errors(column)
     values = np.unique(column.values)
     if not 2 <= len(values) <= min(MAX_ACTIONS, max(100, len(column.values) // 2)):
         raise ValueError(
@@ -276,8 +284,23 @@ def _classes(labels: Any) -> tuple[list[str], np.ndarray]:
     if column.categories is None:
         names = [str(value).removesuffix(".0") for value in values.tolist()]
         return names, np.searchsorted(values, column.values).astype(np.int16)
+    _warn_of_a_lone_label(column)
     ranks = np.argsort(np.argsort(column.categories)).astype(np.int16)
     return sorted(column.categories), ranks[column.values]
+
+
+def _warn_of_a_lone_label(column: Column) -> None:
+    """A typo looks just like a rare class, so neither is refused."""
+    rows = np.bincount(column.values)
+    lone, others = np.flatnonzero(rows == 1), rows[rows > 1]
+    if len(lone) < len(others) and others.min() >= COMMON_CLASS:
+        for index in lone.tolist():
+            warnings.warn(
+                f"column {column.name!r}: {(column.categories or [])[index]!r:.40} is the label of "
+                f"row {(column.values == index).argmax() + 1} alone, and becomes an action; "
+                "mend it if it is a mistake",
+                stacklevel=1,
+            )
 
 
 def _reordered(answers: np.ndarray, names: list[str], order: list[str]) -> np.ndarray:
