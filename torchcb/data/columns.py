@@ -58,7 +58,7 @@ class Column:
     def missing(self) -> np.ndarray:
         if self.categories is None:
             return np.isnan(self.values)
-        return self.where(lambda text: not text)
+        return self.values == (self.categories.index("") if "" in self.categories else -1)
 
     def where(self, test: Callable[[str], bool]) -> np.ndarray:
         """True for the rows whose category passes the test."""

@@ -129,7 +129,7 @@ def _refuse_misfits(database: Any, layout: Layout) -> None:
             raise _Misfit(f"{line}, {text!r:.50}, cannot be read: {kind.lower()}")
         raise _Misfit(
             f"{line}, {text!r:.50}, has {counted(width + extra, 'cell')} "
-            f"where the header in line {layout.line} has {width}"
+            f"where the header in line {layout.line} has {width:,}"
         )
 
 

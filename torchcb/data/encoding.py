@@ -62,7 +62,7 @@ class Features:
             column.refuse(np.isinf(column.values), "a finite number")
         gaps = [index for index in suspects.tolist() if np.isnan(numbers[:, index]).any()]
 
-        mean, deviation = _scales(numbers)
+        mean, deviation = _scales(numbers, gaps)
         categories = {column.name: column.categories or [] for column in texts}
         schema = Schema(
             names, mean.tolist(), deviation.tolist(), gaps, categories, bool(standardize)
@@ -141,26 +141,30 @@ def side_by_side(role: str, columns: Sequence[np.ndarray], rows: int) -> np.ndar
     return np.stack(columns, axis=1) if columns else np.empty((rows, 0))
 
 
-def _scales(numbers: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Each column's mean and deviation, without its gaps. A constant one has deviation 1."""
+def _scales(numbers: np.ndarray, gaps: list[int]) -> tuple[np.ndarray, np.ndarray]:
+    """Each column's mean and deviation, without the NaN that the columns `gaps` have."""
 
-    def blocks() -> Iterator[np.ndarray]:
+    def total(less: np.ndarray | None = None) -> np.ndarray:
+        """The sum of each column; or of its squares, once `less` is taken from it."""
+        sums = np.zeros(numbers.shape[1])
         for start in range(0, len(numbers), BLOCK_ROWS):
-            yield numbers[start : start + BLOCK_ROWS].astype(np.float64)
+            block = numbers[start : start + BLOCK_ROWS].astype(np.float64)
+            if less is not None:
+                np.square(np.subtract(block, less, out=block), out=block)
+            if gaps:
+                block[np.isnan(block)] = 0
+            sums += block.sum(0)
+        return sums
 
-    count = total = squares = np.zeros(numbers.shape[1])
-    for block in blocks():
-        block[gaps := np.isnan(block)] = 0
-        count, total = count + len(block) - (gaps.sum(0) if gaps.any() else 0), total + block.sum(0)
-    mean = total / (count := np.maximum(count, 1))
-    for block in blocks():
-        block -= mean
-        block[np.isnan(block)] = 0
-        squares = squares + np.square(block, out=block).sum(0)
-    high = np.fmax.reduce(numbers)
-    varies = high > np.fmin.reduce(numbers)
-    deviation = np.sqrt(squares / count)
-    return np.where(varies, mean, np.nan_to_num(high)), np.where(varies, deviation, 1)
+    count = np.full(numbers.shape[1], len(numbers))
+    count[gaps] = [max(1, np.count_nonzero(~np.isnan(numbers[:, index]))) for index in gaps]
+    mean = total() / count
+    deviation = np.sqrt(total(less=mean) / count)
+    # Rounding leaves a constant column a deviation near 0, where it should have 1.
+    for index in np.flatnonzero(deviation <= 1e-6 * abs(mean)):
+        if not (high := np.fmax.reduce(numbers[:, index])) > np.fmin.reduce(numbers[:, index]):
+            mean[index], deviation[index] = np.nan_to_num(high), 1
+    return mean, deviation
 
 
 def _numbers_the_rows(column: Column, words: str, is_index: bool) -> bool:

@@ -88,10 +88,9 @@ def _first_summary(texts: list[str], columns: list[np.ndarray]) -> int | None:
 
     Those of a category that is called "Total" or "Average" do not.
     """
-    distinct = set(texts)
-    if not any(map("\n".join(distinct).lower().__contains__, STEMS)):
+    if not any(map("\n".join(texts).lower().__contains__, STEMS)):
         return None
-    is_mean = {text: bool(match["mean"]) for text in distinct if (match := SUMMARY.search(text))}
+    is_mean = {text: bool(match["mean"]) for text in set(texts) if (match := SUMMARY.search(text))}
     named = np.fromiter(map(is_mean.__contains__, texts), bool, len(texts))
     data = np.flatnonzero(~named)
     starts = np.flatnonzero(np.diff(data, prepend=-2) > 1)  # of each run of rows of data
@@ -131,7 +130,8 @@ def _summarises(row: int, group: np.ndarray, columns: list[np.ndarray], mean: bo
 def _is_sum(numbers: np.ndarray, row: int) -> bool:
     cell = numbers[row]
     return bool(
-        abs(np.nansum(numbers) / cell - 2) < 0.001  # the cells may be rounded
+        np.count_nonzero(abs(numbers[:1000]) >= abs(cell)) <= 1  # most columns end here
+        and abs(np.nansum(numbers) / cell - 2) < 0.001  # the cells may be rounded
         and np.count_nonzero(abs(numbers) >= abs(cell)) == 1
         and np.count_nonzero(numbers) > FEW_TERMS
     )
