@@ -101,7 +101,7 @@ def _first_summary(texts: list[str], columns: list[np.ndarray]) -> int | None:
         for row in rows:
             run = np.searchsorted(data[starts], row)
             groups = [data[edges[run] : edges[run + 1]], data[edges[run + 1] : edges[run + 2]]]
-            groups += [data] if row in (rows[0], rows[-1]) else []
+            groups += [data] * (len(first) < TESTED)  # a common name is no grand total
             found += [row] * any(_summarises(row, group, columns, mean) for group in groups)
         if 2 * len(found) > len(rows):
             return found[0]
