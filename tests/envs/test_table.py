@@ -9,6 +9,7 @@ import pandas as pd
 import pytest
 import torch
 
+import torchcb
 from torchcb.envs import Table
 from torchcb.testing import check_env
 
@@ -190,6 +191,16 @@ def test_a_table_plays_with_the_scales_of_its_schema():
     table = Table({"x": [0.5, 0.5]}, ["a", "b"])
     table.schema = replace(table.schema, mean=[0.0], deviation=[0.25])
     assert table.draw(0, 2).context.x.tolist() == [[2], [2]]
+
+
+def test_a_resumed_run_keeps_the_scales_that_it_began_with(tmp_path):
+    first, second = (Table({"x": [0.5, 1.5] * 10}, ["a", "b"] * 10) for _ in range(2))
+    first.schema = replace(first.schema, mean=[0.0], deviation=[0.25])
+    for table, rounds in ((first, 10), (second, 20)):
+        agent = torchcb.Uniform(table.spec)
+        torchcb.train(agent, table, rounds, tmp_path, device="cpu", resume=True)
+    assert agent.schema == torchcb.load(tmp_path / "checkpoint.pt").schema == first.schema
+    assert second.draw(0, 20).context.x.unique().tolist() == [2, 6]
 
 
 def test_a_formula_error_is_no_label():

@@ -14,6 +14,7 @@ from torchcb import saving
 from torchcb.agents import RegressionAgent
 from torchcb.core import Decision, seeded
 from torchcb.core.files import keep_previous, naming
+from torchcb.data import Schema
 from torchcb.training.dashboard import Dashboard
 from torchcb.training.folder import RunFolder
 from torchcb.training.module import BanditModule
@@ -81,6 +82,9 @@ class Recorder(Callback):
         run = saved["run"]
         self._refuse_changes(run["settings"], run["rounds"])
         self.module.agent.load_state_dict(saved["state"])
+        if "schema" in saved and (env := self.module.stream.env).schema:
+            # The data are the same, and what was learned holds only under the run's own scales.
+            self.module.agent.schema = env.schema = Schema(**saved["schema"])
         self.module.stream.load_state_dict(run["stream"])
         self.module.delay.load_state_dict(run["delay"])
         self.module.totals.load_state_dict(run["totals"])
