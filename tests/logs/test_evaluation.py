@@ -101,6 +101,25 @@ def test_it_says_when_there_is_little_overlap():
     assert found.verdict == "unknown"
 
 
+def test_a_few_rows_that_may_lack_a_rare_prize_give_no_verdict():
+    probs, rate = torch.tensor([0.98, 0.02]).expand(2000, 2), torch.tensor([0.6, 0.1])
+    for seed in range(30):  # the second action is worth 1.1, and the logger 0.61
+        stream = generator(seed, "prize")
+        action = sample(probs, stream)
+        prize = 100 * action * (torch.rand(2000, generator=stream) < 0.01)
+        reward = rate[action].bernoulli(generator=stream) + prize
+        found = evaluate(Log(None, action, reward, pick(probs, action)), [0, 1], False)
+        assert found.verdict == "unknown"
+        assert "A verdict needs 100" in str(found)
+
+
+def test_a_small_log_that_explores_well_gets_its_verdict():
+    action = torch.arange(240) % 2
+    reward = (0.2 + 0.6 * action).bernoulli(generator=generator(0, "reward"))
+    log = Log(None, action, reward, [0.5] * 240)
+    assert [evaluate(log, target).verdict for target in ([0, 1], [1, 0])] == ["better", "worse"]
+
+
 @pytest.mark.parametrize("told", ["probs", "mask", "nothing"])
 def test_it_says_when_the_target_plays_what_the_logger_could_not(told):
     logger = [0.5, 0.25, 0.25, 0]

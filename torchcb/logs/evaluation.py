@@ -13,6 +13,9 @@ from torchcb.logs.weighing import Weighed, weigh
 
 #: Below these, the effective sample size and the count of unusual rewards earn a warning.
 FEW_ROWS, FEW_REWARDS = 200, 30
+#: A smaller effective sample gets no verdict. The intervals allow for no reward beyond those in
+#: the log, and one row in 30 could hold such a reward and yet not be among this many.
+VERDICT_ROWS = 100
 #: The weights' mean is not 1 by chance alone, if it is this many standard errors off.
 SUSPECT, ALARM = 2, 4
 
@@ -94,7 +97,7 @@ class _Judge:
         estimates["cressie_read"] = self.cressie_read(estimates["snips"])
         best = min(lifts, key=lambda name: (lifts[name].high or 0) - (lifts[name].low or 0))
         lift, verdict = lifts[best], "unknown"
-        if lift.low is not None and lift.high is not None and not self.too_heavy:
+        if lift.low is not None and lift.high is not None and self.can_rank:
             verdict = "better" if lift.low > 0 else "worse" if lift.high < 0 else verdict
         figures = len(weight), self.effective, self.largest, self.mean, rows.unsupported
         return Evaluation(
@@ -176,6 +179,10 @@ class _Judge:
     def too_heavy(self) -> bool:
         return self.mean - 1 > ALARM * self.error
 
+    @property
+    def can_rank(self) -> bool:
+        return self.effective >= VERDICT_ROWS and not self.too_heavy
+
     def warnings(self) -> list[str]:
         found, unsupported = [], self.rows.unsupported
         if unsupported >= 0.001:
@@ -197,6 +204,7 @@ class _Judge:
             found.append(
                 f"there is little overlap: {len(self.rows.weight):,} rows say as much about the "
                 f"target as {self.effective:.0f} of its own would."
+                + f" A verdict needs {VERDICT_ROWS}." * (self.effective < VERDICT_ROWS)
             )
         if self.low == self.high:
             found.append(f"every reward is {self.low:g}; an interval needs a reward_range.")
