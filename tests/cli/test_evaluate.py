@@ -130,3 +130,26 @@ def test_a_counter_can_be_kept(capsys, frame, tmp_path):
     status, out, _ = run(capsys, counted, tmp_path, *options, "--keep", "X")
     assert status == 0
     assert out != plain[1]
+
+
+def test_clusters_widen_the_intervals_and_are_no_features(capsys, frame, tmp_path):
+    frame = frame.iloc[:, :5].assign(user_id=frame.reward * 1000 + np.arange(600) % 10)
+    options = "--target", "uniform", "--json", "--diagnostics"
+    plain = json.loads(run(capsys, frame, tmp_path, *options, "--drop", "user_id")[1])
+    found = json.loads(run(capsys, frame, tmp_path, *options, "--cluster", "user_id")[1])
+    assert found["diagnostics"]["clusters"] == 20
+    assert found["snips"]["value"] == plain["snips"]["value"]
+    assert found["snips"]["high"] > plain["snips"]["high"] + 0.15
+
+
+def test_progressive_evaluation_goes_in_time_order(capsys, frame, tmp_path):
+    frame = frame.iloc[:, 1:5].assign(time=np.arange(600) * 60)
+    log = torchcb.Log.from_table(frame)
+    agent = torchcb.SquareCB(torchcb.oracles.Ridge(log.spec))
+    agent.schema = log.schema
+    torchcb.save(agent, path := tmp_path / "agent.pt")
+    options = "--agent", str(path), "--progressive"
+    expected = f"{torchcb.evaluate(log, agent, progressive=True)}\n"
+    assert run(capsys, frame[::-1], tmp_path, *options)[1] == expected
+    assert "is better" in expected
+    assert "expected --agent" in run(capsys, frame, tmp_path, "--progressive")[2]

@@ -53,6 +53,17 @@ def test_a_log_that_never_played_its_favourites_cannot_answer(name, trained):
 
 
 @every_agent(CLASSES, **NO_ACTIONS)
+def test_progressive_evaluation_teaches_a_copy(name, unchanged):
+    agent, log = build(name), log_of(UNIFORM)[:40]
+    with unchanged(agent):
+        if hasattr(agent, "warm_start"):
+            with pytest.raises(ValueError, match="cannot learn from the rewards in a log"):
+                torchcb.evaluate(log, agent, False, progressive=True)
+        else:
+            assert torchcb.evaluate(log, agent, False, progressive=True).rows == 40
+
+
+@every_agent(CLASSES, **NO_ACTIONS)
 def test_it_is_not_evaluated_without_propensities(name):
     with pytest.raises(ValueError, match="propensit"):
         torchcb.evaluate(log_of(UNIFORM, propensities=False), build(name))

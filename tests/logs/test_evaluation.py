@@ -1,6 +1,7 @@
 import copy
 from collections import Counter
 
+import numpy as np
 import pytest
 import torch
 
@@ -182,19 +183,21 @@ def test_an_agent_is_evaluated_by_its_probs_and_left_alone(device, monkeypatch):
     assert torch.equal(stream, torch.get_rng_state())
 
 
-def test_cross_fitting_never_predicts_a_row_that_it_learned():
+@pytest.mark.parametrize("size", [1, 50], ids=["rows", "clusters"])
+def test_cross_fitting_never_predicts_what_it_learned(size):
     asked = set()
 
     class Memory(torchcb.Oracle):
         def forward(self, context):
-            assert not set(context.round.tolist()) & self.seen
+            assert not set((context.round // size).tolist()) & self.seen
             asked.update(context.round.tolist())
             return torch.zeros(len(context), 4)
 
         def update(self, context, action, reward):
-            self.seen = getattr(self, "seen", set()) | set(context.round.tolist())
+            self.seen = getattr(self, "seen", set()) | set((context.round // size).tolist())
 
-    evaluate(simulate(200)[0], "uniform", Memory)
+    cluster = torch.arange(200) // size if size > 1 else None
+    evaluate(simulate(200)[0], "uniform", Memory, cluster=cluster)
     assert asked == set(range(200))
 
 
@@ -216,6 +219,11 @@ def test_the_fitted_model_is_near_the_rate_of_rare_clicks():
         ({"model": [torch.nan, 0, 0, 0]}, "model: expected finite"),
         ({"reward_range": (0, 0.5)}, "reward: expected 0 to 0.5"),
         ({"confidence": 95}, "confidence"),
+        ({"cluster": [7] * 50}, "at least 2 clusters, got 1"),
+        ({"cluster": [1, 2]}, "cluster: expected shape"),
+        ({"cluster": ["a", None] * 25}, "the row's cluster, got an empty cell in row 2"),
+        ({"cluster": "user"}, "holds no column 'user'; name it as the log is read"),
+        ({"progressive": True}, "target: expected an agent, to be evaluated as it learns"),
     ],
 )
 def test_bad_arguments_are_refused(options, message):
@@ -226,3 +234,77 @@ def test_bad_arguments_are_refused(options, message):
 def test_a_log_without_propensities_is_refused():
     with pytest.raises(ValueError, match="expected propensities"):
         evaluate(Log(None, [0, 1], [0, 1]), "uniform")
+
+
+def users(sizes, seed, gain=0.0):
+    """Each user has a rate for each action. The first action is worth 0.5, plus `gain`."""
+    rng, user = np.random.default_rng(seed), np.repeat(np.arange(len(sizes)), sizes)
+    action = rng.integers(2, size=len(user))
+    rate = rng.random((len(sizes), 2))[user, action]
+    reward = (rng.random(len(user)) < rate) + gain * (action == 0)
+    return {"user": user, "action": action, "reward": reward, "propensity": [0.5] * len(user)}
+
+
+@pytest.mark.parametrize(
+    "sizes", [[50] * 40, [300] * 4, [1000] + [20] * 50], ids=["equal", "few", "unequal"]
+)
+def test_clustered_intervals_cover_the_truth(sizes):
+    covered, logs = Counter(), 100
+    for seed in range(logs):
+        found = evaluate(Log.from_table(users(sizes, seed), cluster="user"), [1, 0], [0.4, 0.6])
+        covered.update(n for n in UNBIASED if found[n].low <= 0.5 <= found[n].high)
+        covered["lift"] += found.lift.low <= 0 <= found.lift.high
+        covered["verdict"] += found.verdict == "unknown"
+    assert min(covered[name] for name in (*UNBIASED, "lift", "verdict")) >= 0.93 * logs
+
+
+def test_many_clusters_carry_a_verdict_and_a_few_do_not():
+    many, few = (
+        evaluate(Log.from_table(users(sizes, 0, gain=0.5), cluster="user"), [1, 0])
+        for sizes in ([100] * 50, [1000] * 5)
+    )
+    assert (many.verdict, many.clusters, many.warnings) == ("better", 50, [])
+    assert few.verdict == "unknown"
+    assert "the 5 clusters say as much" in few.warnings[0]
+
+
+def test_clusters_of_one_row_change_nothing():
+    log, means = simulate(500)
+    plain, alone = (evaluate(log, leaning(means, 2), means, cluster=c) for c in (None, range(500)))
+    for name in UNBIASED:
+        assert vars(alone[name]) == pytest.approx(vars(plain[name]))
+
+
+def test_copies_of_a_row_add_nothing_to_its_cluster():
+    log, means = simulate(500)
+    rows = torch.arange(500).repeat(20)
+    once = evaluate(log, "uniform", means)
+    copied = evaluate(log[rows], "uniform", means[rows], cluster=rows)
+    for name in ("ips", "snips", "dr", "sndr"):
+        assert vars(copied[name]) == pytest.approx(vars(once[name]), abs=1e-5)
+
+
+def test_progressive_evaluation_scores_each_row_before_it_is_learned(device):
+    log, means = simulate(150, time=torch.randperm(150, generator=generator(0, "time")))
+    agent = SquareCB(Ridge(log.spec)).to(device)
+    before, live = copy.deepcopy(agent.state_dict()), copy.deepcopy(agent)
+    probs = torch.empty(150, 4, dtype=torch.float64)
+    for row in log.time.argsort().tolist():
+        decision = live.act(log[row].context.x)
+        probs[row], decision.action = decision.probs[0], log[row].action.to(device)
+        live.learn(decision, log[row].reward)
+    found, expected = evaluate(log, agent, means, progressive=True), evaluate(log, probs, means)
+    for name, estimate in expected.estimates.items():
+        assert vars(found[name]) == pytest.approx(vars(estimate))
+    torch.testing.assert_close(agent.state_dict(), before, rtol=0, atol=0)
+
+
+def test_progressive_evaluation_credits_learning_and_not_memory(monkeypatch):
+    monkeypatch.setattr(log_module, "TILE", 10_000)
+    log = simulate(4000)[0]
+    assert evaluate(log, SquareCB(Ridge(log.spec)), progressive=True).verdict == "better"
+    stream = generator(0, "coins")
+    flips = torch.randint(2, (2, 1000), generator=stream)
+    coins = Log(torch.randn(1000, 200, generator=stream), *flips, [0.5] * 1000)
+    found = evaluate(coins, SquareCB(Ridge(coins.spec)), False, progressive=True)
+    assert found["snips"].low < 0.5 < found["snips"].high

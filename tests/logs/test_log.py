@@ -264,3 +264,109 @@ def test_a_stray_value_is_no_action_unless_it_is_listed(usual, odd, message):
 def test_real_actions_need_no_list(action, propensity, options):
     log = Log(None, action, np.ones(len(action)), propensity, **options)
     assert set(log.action_names) == set(map(str, action))
+
+
+DAYS = np.arange(60)[::-1]
+DATES = np.datetime64("2024-01-01") + DAYS
+SHUFFLE = np.random.default_rng(0).permutation(60)
+
+
+def dated(name, times, rows=slice(None)):
+    """A newest-first table, whose reward is the row's day."""
+    table = {name: times, "size": DAYS % 7, "action": DAYS % 2, "reward": DAYS}
+    return pd.DataFrame(table | {"propensity": 0.5}).iloc[rows]
+
+
+@pytest.mark.parametrize("source", ["file", "frame", "constructor"])
+@pytest.mark.parametrize(
+    ("name", "times", "rows"),
+    [
+        ("time", DAYS, slice(None)),
+        ("Time", DAYS + 1.7e9, SHUFFLE),
+        ("date", DATES.astype(str), SHUFFLE),
+        ("date", DATES[DAYS // 7 * 7][::-1], slice(None)),
+        ("createdAt", DATES, SHUFFLE),
+        ("ts_ms", DAYS * 1000, np.arange(60) ^ 1),
+        ("order_date", DATES, slice(None)),
+        ("zeitpunkt", DATES.astype(str), slice(None)),
+    ],
+)
+def test_the_past_is_before_the_future_whatever_its_name(tmp_path, source, name, times, rows):
+    frame = dated(name, times, rows)
+    if source == "constructor":
+        log = Log(frame[[name, "size"]], frame.action.to_numpy(), frame.reward.to_numpy())
+    elif source == "file":
+        log = Log.from_file(written(tmp_path, frame.to_csv(index=False)))
+    else:
+        log = Log.from_table(frame)
+    assert log.split()[0].reward.tolist() == list(range(30))
+    assert log.schema.columns == ["size"]
+
+
+@pytest.mark.parametrize("options", [{"drop": ["time"]}, {"features": ["size"]}, {"keep": "time"}])
+def test_the_time_orders_the_rows_whether_or_not_it_is_a_feature(tmp_path, options):
+    log = Log.from_file(written(tmp_path, dated("time", DAYS).to_csv(index=False)), **options)
+    assert log.split()[0].reward.max() == 29
+    assert ("time" in log.schema.columns) == ("keep" in options)
+
+
+@pytest.mark.parametrize(
+    ("name", "values", "first"),
+    [
+        ("time", ["lunch", "dinner"] * 30, 59),
+        ("time_left", DAYS, 59),
+        ("response_time", SHUFFLE, 59),
+        ("month", DAYS // 30, 0),
+    ],
+)
+def test_a_quantity_stays_a_feature(name, values, first):
+    log = Log.from_table(dated(name, values))
+    assert name in log.schema.columns
+    assert log.in_time_order().reward[0] == first
+
+
+@pytest.mark.parametrize(
+    "times", [SHUFFLE, [*DAYS[:-1], None], [f"{day % 28 + 1}/02/2024" for day in DAYS]]
+)
+def test_a_doubtful_time_must_be_settled_before_order_matters(times):
+    frame = dated("time", times)
+    log = Log.from_table(frame, features=["size"])
+    evaluate(log, "uniform")
+    with pytest.raises(ValueError, match=r"column 'time': .* pass time=False"):
+        log.split()
+    assert Log.from_table(frame, features=["size"], time=False).split()[0].reward[0] == 59
+
+
+def visits():
+    rng = np.random.default_rng(0)
+    table = {"user": rng.choice(list("abcdefghijkl"), 400), "size": rng.normal(size=400)}
+    table |= {"action": rng.integers(2, size=400), "reward": rng.random(400), "propensity": 0.5}
+    return pd.DataFrame(table)
+
+
+def test_every_way_to_name_the_cluster_agrees(tmp_path):
+    frame = visits()
+    parts = [frame[name].to_numpy() for name in ("action", "reward", "propensity")]
+    long_ids = frame.assign(user=[str(10**20 + ord(user)) for user in frame.user])
+    logs = [
+        Log.from_table(frame, cluster="user"),
+        Log.from_file(written(tmp_path, long_ids.to_csv(index=False)), cluster="User"),
+        Log(frame[["user", "size"]], *parts, cluster="user"),
+        Log(frame[["size"]], *parts, cluster=frame.user),
+    ]
+    expected = evaluate(Log.from_table(frame), [1, 0], False, cluster="user")
+    assert expected.clusters == 12
+    for log in logs:
+        assert log.schema.columns == ["size"]
+        assert evaluate(log, [1, 0], False) == expected
+        assert evaluate(log[:3], [1, 0], False).clusters == frame.user[:3].nunique()
+
+
+def test_an_agent_may_have_the_cluster_or_the_time_as_a_feature():
+    frame = visits().assign(time=np.arange(400) * 2)
+    earlier = Log.from_table(frame[:200], cluster="user", features=["user", "time"])
+    warm_start(agent := SquareCB(Ridge(earlier.spec)), earlier)
+    assert agent.schema.columns == ["time", "user"]
+    for options in ({}, {"schema": agent.schema}):
+        later = Log.from_table(frame[200:], cluster="user", **options)
+        assert torch.equal(later.under(agent.schema).context.x, agent.schema.encode(frame[200:]))

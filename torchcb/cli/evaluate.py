@@ -11,7 +11,7 @@ from torchcb.data.reading import read_names
 from torchcb.logs import Evaluation, Log, evaluate
 from torchcb.logs.fields import listed, matching
 from torchcb.logs.journal import MARK
-from torchcb.logs.reading import is_timestamp
+from torchcb.logs.times import is_timestamp
 from torchcb.saving import load
 
 TARGET, MODEL = "target_*", "model_*"
@@ -33,6 +33,11 @@ def make_parser() -> ArgumentParser:
     )
     policy("--agent", metavar="FILE", help="instead, a saved agent or a run's checkpoint.pt")
     add(
+        "--progressive",
+        action="store_true",
+        help="score each row, in time order, before a copy of the agent learns it",
+    )
+    add(
         "--model",
         metavar="PATTERN",
         help=f"predicted rewards, or none; by default {MODEL}, or else a cross-fitted ridge",
@@ -51,7 +56,8 @@ def make_parser() -> ArgumentParser:
     for name in ("action", "reward", "propensity"):
         add(f"--{name}", default=name, metavar="COLUMN", help=f"by default, {name}")
     add("--actions", nargs="+", metavar="NAME", help="their names, or one number: how many")
-    add("--time", metavar="COLUMN", help="kept out of the features, as timestamp always is")
+    add("--time", metavar="COLUMN", help="when each row happened, or none; by default, found")
+    add("--cluster", metavar="COLUMN", help="equal for rows that are not independent, as a user's")
     add("--probs", metavar="PATTERN", help="the logger's probability of every action")
     add("--mask", metavar="PATTERN", help="1 where an action was allowed")
     for name, purpose in (
@@ -66,8 +72,10 @@ def make_parser() -> ArgumentParser:
 
 def main(arguments: list[str]) -> None:
     options = make_parser().parse_args(arguments)
+    if options.progressive and not options.agent:
+        raise ValueError("--progressive: expected --agent, the agent that is to learn")
     agent = load(options.agent) if options.agent else None
-    settings = ("reward_range", "confidence", "switch", "shrinkage", "seed")
+    settings = ("reward_range", "confidence", "switch", "shrinkage", "seed", "progressive")
     evaluation = evaluate(
         read_log(options, agent),
         "uniform" if options.target == "uniform" else agent,
@@ -84,9 +92,8 @@ def read_log(options: Namespace, agent: Any) -> Log:
     """The log, with no more of its columns than the evaluation needs."""
     names = read_names(options.log)
     columns = ("action", "reward", "propensity", "probs", "mask", "features", "drop", "categorical")
-    parts = {
-        name: value for name in (*columns, "keep") if (value := getattr(options, name)) is not None
-    }
+    given = {name: getattr(options, name) for name in (*columns, "keep", "cluster", "time")}
+    parts = {name: value for name, value in given.items() if value is not None}
     known = list(options.actions or ())
     if known:
         parts["actions"] = int(known[0]) if len(known) == 1 and known[0].isdecimal() else known
@@ -95,9 +102,12 @@ def read_log(options: Namespace, agent: Any) -> Log:
         if MARK not in names:
             parts["features"] = agent.schema.columns
     others = [name for name in names if name not in parts.get("features", ())]
-    # The order of the rows does not matter here, so times are not read.
-    times = [find(options.time, names, "time")] if options.time else []
-    drop = [*parts.get("drop", ()), *(n for n in others if n in times or is_timestamp(n))]
+    drop = list(parts.get("drop", ()))
+    if options.time == "none":
+        parts["time"] = False
+    elif not options.progressive:  # the order does not matter, so times need not be readable
+        times = [find(parts.pop("time"), names, "time")] if options.time else []
+        drop += [name for name in others if name in times or is_timestamp(name)]
     usual = usual_patterns(options, others, known)
     if agent is None and options.target != "uniform":
         if not (options.target or TARGET in usual):

@@ -6,6 +6,7 @@ from typing import Any
 from torchcb.core import Spec
 from torchcb.core.checks import check_number, check_range, check_seed
 from torchcb.logs import estimators
+from torchcb.logs.clusters import Clusters
 from torchcb.logs.intervals import Interval, cressie_read_interval, padded_interval
 from torchcb.logs.log import Log
 from torchcb.logs.report import Estimate, Evaluation
@@ -16,6 +17,8 @@ FEW_ROWS, FEW_REWARDS = 200, 30
 #: A smaller effective sample gets no verdict. The intervals allow for no reward beyond those in
 #: the log, and one row in 30 could hold such a reward and yet not be among this many.
 VERDICT_ROWS = 100
+#: Nor does a smaller effective number of clusters.
+VERDICT_CLUSTERS = 10
 #: The weights' mean is not 1 by chance alone, if it is this many standard errors off.
 SUSPECT, ALARM = 2, 4
 
@@ -25,6 +28,8 @@ def evaluate(
     target: Any = None,
     model: Any = None,
     *,
+    cluster: Any = None,
+    progressive: bool = False,
     reward_range: tuple[float, float] | None = None,
     confidence: float = 0.95,
     switch: float = 5.0,
@@ -43,6 +48,10 @@ def evaluate(
             builds an oracle from a spec, to be cross-fitted; or False, for the estimators that
             need none. By default the log's own `model`, or else a cross-fitted `Ridge`.
             Columns, as a target's, are in the order of `log.action_names`.
+        cluster: The name of a column, or (n,) values, equal for rows that are not independent,
+            such as one user's. By default, the log's own `cluster`.
+        progressive: Go through the log in time order, and score each row before a copy of the
+            agent learns it. The estimates are then of what the agent would earn as it learns.
         reward_range: The lowest and highest possible reward. By default, those in the log.
         confidence: The intervals' level.
         switch: The weight above which "switch_dr" trusts the model alone.
@@ -59,7 +68,9 @@ def evaluate(
     bounds = Spec(0, None, reward_range=reward_range).reward_range
     if bounds:
         check_range("reward", log.reward, *bounds, f"{bounds[0]:g} to {bounds[1]:g} (reward_range)")
-    rows = weigh(log, target, model, check_seed(seed))
+    if cluster is not None:
+        log = log.clustered(cluster)
+    rows = weigh(log, target, model, check_seed(seed), progressive)
     return _Judge(rows, bounds, confidence).evaluation(switch, shrinkage)
 
 
@@ -73,7 +84,9 @@ class _Judge:
         self.logged, self.spread = rows.reward.mean().item(), rows.reward.std().item()
         self.mean, self.largest = weight.mean().item(), weight.max().item()
         self.ips = estimators.ips(weight, rows.reward).item()
-        self.error = weight.std().item() / math.sqrt(len(weight)) + 1e-9
+        self.clusters = Clusters(rows.cluster, weight)
+        self.clustered = self.clusters.count < len(weight)
+        self.error = math.sqrt(self.clusters.variance_of_mean(weight)) + 1e-9
         self.effective = estimators.effective_sample_size(weight).item() if self.largest else 0.0
         self.unusual = min(
             int(((rows.reward != usual) & (weight > 0)).count_nonzero()) for usual in (least, most)
@@ -110,6 +123,7 @@ class _Judge:
             self.confidence,
             self.warnings(),
             list(rows.actions),
+            None if rows.cluster is None else self.clusters.count,
         )
 
     def weighted(
@@ -133,14 +147,15 @@ class _Judge:
         if direct is not None:
             terms += direct
         least, most = (end + shift for end in (rows.extremes if modelled else (0, 0)))
-        heaviest = self.largest * scale
+        heaviest = max(self.largest, self.clusters.typical_weight) * scale
         surprise = heaviest * (self.low - most), heaviest * (self.high - least)
         down, up = self.allowance(centre, least, most)
-        low, high = padded_interval(centre, terms, surprise, self.confidence)
+        low, high = padded_interval(centre, terms, surprise, self.confidence, self.clusters)
         estimate = Estimate(centre, *self.clipped(low + down, high + up))
         if not normalised:
             return estimate, Estimate(None)
-        low, high = padded_interval(centre, terms.sub_(rows.reward), surprise, self.confidence)
+        terms -= rows.reward
+        low, high = padded_interval(centre, terms, surprise, self.confidence, self.clusters)
         ends = self.clipped(low + down, high + up)
         return estimate, Estimate(centre - self.logged, *(end - self.logged for end in ends))
 
@@ -165,13 +180,13 @@ class _Judge:
         return min(max(low, self.low), self.high), max(min(high, self.high), self.low)
 
     def cressie_read(self, snips: Estimate) -> Estimate:
-        """Its interval rests on large samples. With few unusual rewards it takes in SNIPS's."""
+        """Its interval rests on many independent rows, and takes in SNIPS's without them."""
         weight, reward = self.rows.weight, self.rows.reward
         value = estimators.cressie_read(weight, reward).item()
         if snips.low is None or snips.high is None:
             return Estimate(value)
         low, high = cressie_read_interval(weight, reward, (self.low, self.high), self.confidence)
-        if self.unusual < FEW_REWARDS or self.rows.unsupported > self.error:
+        if self.clustered or self.unusual < FEW_REWARDS or self.rows.unsupported > self.error:
             low, high = min(low, snips.low), max(high, snips.high)
         return Estimate(value, low, high)
 
@@ -181,7 +196,8 @@ class _Judge:
 
     @property
     def can_rank(self) -> bool:
-        return self.effective >= VERDICT_ROWS and not self.too_heavy
+        enough = self.effective >= VERDICT_ROWS and self.clusters.effective >= VERDICT_CLUSTERS
+        return enough and not self.too_heavy
 
     def warnings(self) -> list[str]:
         found, unsupported = [], self.rows.unsupported
@@ -204,7 +220,14 @@ class _Judge:
             found.append(
                 f"there is little overlap: {len(self.rows.weight):,} rows say as much about the "
                 f"target as {self.effective:.0f} of its own would."
-                + f" A verdict needs {VERDICT_ROWS}." * (self.effective < VERDICT_ROWS)
+                + f" A verdict needs {VERDICT_ROWS}."
+                * (self.effective < VERDICT_ROWS)
+            )
+        if self.clustered and self.clusters.effective < VERDICT_CLUSTERS:
+            found.append(
+                f"the {self.clusters.count:,} clusters say as much about the target as "
+                f"{self.clusters.effective:.1f} equal ones would. A verdict needs "
+                f"{VERDICT_CLUSTERS}."
             )
         if self.low == self.high:
             found.append(f"every reward is {self.low:g}; an interval needs a reward_range.")

@@ -1,9 +1,8 @@
-"""Turn a log's columns into actions, times, and matrices with a column for each action."""
+"""Turn a log's columns into actions, and matrices with a column for each action."""
 
 import math
 import re
 from collections.abc import Iterable, Sequence
-from datetime import UTC, datetime
 from typing import Any
 
 import numpy as np
@@ -11,7 +10,6 @@ import numpy as np
 from torchcb.core.memory import check_memory
 from torchcb.data import Column, parse
 from torchcb.data.columns import as_array, is_number, refuse_doubtful_actions, spelling
-from torchcb.data.schema import as_numbers
 
 MAX_ACTIONS = 100_000
 #: A stray value has at most this share of the rows, and its rows stand for less than this share.
@@ -127,19 +125,6 @@ def as_choices(target: Any, rows: int, count: int) -> Column | None:
     return action_column("target", cells)
 
 
-def read_times(name: str, cells: np.ndarray) -> np.ndarray:
-    """Numbers as they are, and dates as seconds. A date with no zone is taken as UTC."""
-    if cells.dtype.kind == "M":
-        return as_numbers(name, (cells - np.datetime64(0, "s")) / np.timedelta64(1, "s"))
-    if cells.dtype.kind in "iuf":
-        return as_numbers(name, cells)
-    column = parse(name, cells, categorical=True)
-    seconds = np.array([_seconds(text) for text in column.categories or ()])[column.values]
-    advice = "; if the rows are already in order, drop the column"
-    column.refuse(np.isnan(seconds), "a number, or a date such as 2024-01-31 23:59:00", advice)
-    return seconds
-
-
 def holds_lists(cells: np.ndarray) -> bool:
     if cells.dtype != object:
         return False
@@ -188,14 +173,3 @@ def _distinct(numbers: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
             present = np.bincount(whole) > 0
             return np.flatnonzero(present), (present.cumsum() - 1)[whole]
     return np.unique(numbers, return_inverse=True)
-
-
-def _seconds(text: str) -> float:
-    try:
-        return float(text)
-    except ValueError:
-        try:
-            moment = datetime.fromisoformat(text)
-        except ValueError:
-            return np.nan
-    return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()

@@ -4,20 +4,25 @@ import math
 
 from torch import Tensor
 
+from torchcb.logs.clusters import Clusters
 from torchcb.logs.estimators import regress_at_one
 
 Interval = tuple[float, float]
 
 
-def quantile(confidence: float, rows: int) -> float:
+def quantile(confidence: float, degrees_of_freedom: float) -> float:
     """How many standard errors a two-sided interval spans on each side, by Student's t."""
     from scipy.special import stdtrit  # slow to import, and serving never needs it
 
-    return float(stdtrit(rows, (1 + confidence) / 2))
+    return float(stdtrit(degrees_of_freedom, (1 + confidence) / 2))
 
 
 def padded_interval(
-    value: float, terms: Tensor, surprise: Interval, confidence: float = 0.95
+    value: float,
+    terms: Tensor,
+    surprise: Interval,
+    confidence: float = 0.95,
+    clusters: Clusters | None = None,
 ) -> Interval:
     """The normal interval of a mean of (n,) terms, with half a row more against each end.
 
@@ -26,9 +31,12 @@ def padded_interval(
     where s is that end's `surprise`: the most that one row could take from the sum, or add to
     it. A few large terms rule the mean when clicks are rare or weights heavy, and a log that
     happens to lack them understates both the mean and the variance.
+
+    With `clusters`, the variance and the degrees of freedom are theirs, and s is a cluster's.
     """
     rows = len(terms)
-    variance, t = terms.var().item() / rows, quantile(confidence, rows)
+    clusters = clusters or Clusters(None, terms)
+    variance, t = clusters.variance_of_mean(terms), quantile(confidence, clusters.freedom)
     down, up = min(surprise[0], 0) / rows, max(surprise[1], 0) / rows
     return (
         value + down / 2 - t * math.sqrt(variance + down**2 / 2),

@@ -1,4 +1,4 @@
-"""Learning from a log: an agent's warm start, and reward models for evaluation."""
+"""Learning from a log: warm starts, progressive evaluation, and reward models for evaluation."""
 
 import copy
 from collections.abc import Callable, Iterator
@@ -16,6 +16,8 @@ from torchcb.oracles.calls import predict, teach
 FOLDS = 3
 #: Rows in one call of `learn`, so that a replay memory sees every row before it is overwritten.
 BATCH = 4096
+#: In progressive evaluation an agent learns at once this share of the rows so far, up to a limit.
+STEP_SHARE, STEP_LIMIT = 0.01, 256
 
 
 def warm_start(agent: Agent, log: Log) -> None:
@@ -62,6 +64,37 @@ def _as_decision(log: Log, first_round: int) -> Decision:
     return Decision(context, log.action, propensity, unknown if log.probs is None else log.probs)
 
 
+class Progressive:
+    """A copy of an agent that gives its probabilities for some rows, and then learns from them.
+
+    Its rounds go by as they would if it were playing. Pass it a log's rows in time order.
+    """
+
+    def __init__(self, agent: Agent) -> None:
+        if not isinstance(agent, Agent):
+            raise ValueError(
+                f"target: expected an agent, to be evaluated as it learns, got {agent!r:.60}"
+            )
+        if hasattr(agent, "warm_start"):
+            raise ValueError(
+                f"progressive: {type(agent).__name__} cannot learn from the rewards in a log"
+            )
+        with torch.inference_mode(False):
+            self.agent, self.rows = copy.deepcopy(agent), 0
+
+    def __call__(self, log: Log) -> Tensor:
+        """(n, K) probabilities, each row's from before the agent learned it."""
+        agent, scored, start = self.agent, [], 0
+        while start < len(log):
+            part = log[start : start + min(max(int(STEP_SHARE * self.rows), 1), STEP_LIMIT)]
+            decision = _as_decision(part, agent.rounds)
+            scored.append(agent.probs(decision.context))
+            agent.rounds += len(part)
+            agent.learn(decision, part.reward)
+            start, self.rows = start + len(part), self.rows + len(part)
+        return torch.cat(scored)
+
+
 class CrossFit:
     """Oracles that between them predict each row of a log without having learned from it.
 
@@ -69,7 +102,7 @@ class CrossFit:
     those held-out rows best, so that a model which has learned noise adds none to an estimate.
 
     Args:
-        log: The rows.
+        log: The rows. Those of one cluster share a fold.
         build: Makes an oracle from a spec. By default, `Ridge` shrunk towards the mean reward.
         seed: Fixes the folds.
     """
@@ -81,9 +114,7 @@ class CrossFit:
             # Ridge shrinks towards the middle of the range, which is far from a rare click's mean.
             reach = self.high - self.low or 1
             spec = replace(spec, reward_range=(self.mean - reach, self.mean + reach))
-        self.fold = torch.randint(
-            FOLDS, (len(log),), generator=generator(seed, "folds"), dtype=torch.int8, device="cpu"
-        )
+        self.fold = _folds(log, generator(seed, "folds"))
         with seeded(seed, "cross-fit"):
             self.oracles = [build(spec) if build else Ridge(spec, 10) for _ in range(FOLDS)]
             for rows, part in log.tiles():
@@ -114,3 +145,11 @@ class CrossFit:
         for fold, oracle in enumerate(self.oracles):
             if len(own := (self.fold[rows] == fold).nonzero().squeeze(1)):
                 yield own, predict(oracle, context[own])
+
+
+def _folds(log: Log, stream: torch.Generator) -> Tensor:
+    """(n,) each row's fold. Clusters are dealt out in turn, since they may be few."""
+    if log.cluster is None:
+        return torch.randint(FOLDS, (len(log),), generator=stream, dtype=torch.int8, device="cpu")
+    clusters, index = log.cluster.unique(return_inverse=True)
+    return (torch.randperm(len(clusters), generator=stream, device="cpu") % FOLDS)[index]

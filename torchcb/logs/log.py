@@ -21,9 +21,10 @@ from torchcb.core.checks import (
     check_shape,
 )
 from torchcb.core.records import Rows, take
-from torchcb.data import Column, Features, Schema, as_columns, read_file
+from torchcb.data import Column, Features, Schema, as_columns, find, read_file
 from torchcb.data.columns import among, as_array, as_list, counted, is_named
 from torchcb.data.encoding import coded, parse_features
+from torchcb.logs.clusters import read_clusters
 from torchcb.logs.fields import (
     MAX_ACTIONS,
     action_column,
@@ -35,6 +36,7 @@ from torchcb.logs.fields import (
 )
 from torchcb.logs.journal import MARK, read_digest
 from torchcb.logs.reading import MATRICES, Roles, arguments
+from torchcb.logs.times import Times, find_times, read_times
 
 #: About how many numbers are in memory at once, as a log is walked through.
 TILE = 2**19
@@ -49,7 +51,10 @@ class Log:
         action: (n,) the actions played, as names or numbers.
         reward: (n,) their rewards.
         propensity: (n,) the probabilities that they were played with. Evaluation needs them.
-        time: (n,) numbers that put the rows in order. By default they are in order.
+        time: (n,) numbers that put the rows in order, or the name of a column of `features`; or
+            False if they are in order. By default a column of times is looked for.
+        cluster: (n,) values that are equal for rows that are not independent, such as a user's;
+            or the name of a column of `features`. Evaluation's intervals allow for them.
         target: (n, K) or (K,) the probabilities of a policy to evaluate, or (n,) its actions.
         model: (n, K) or (K,) predicted rewards, from a model that never saw these rows.
         probs: (n, K) or (K,) the logger's whole distribution, which shows what it could not play.
@@ -61,7 +66,8 @@ class Log:
         categorical: The names of columns whose numbers stand for categories.
         standardize: Give each column of numbers mean 0 and deviation 1.
         schema: An agent's encoding and action names, to use instead of fitting new ones.
-        keep: The names of columns that are features, though they look like an index or an id.
+        keep: The names of columns that are features, though they look like an index or an id,
+            or are the time or the cluster.
 
     Attributes:
         action: (n,) indices into `action_names`.
@@ -78,6 +84,7 @@ class Log:
         propensity: Any = None,
         *,
         time: Any = None,
+        cluster: Any = None,
         target: Any = None,
         model: Any = None,
         probs: Any = None,
@@ -94,7 +101,7 @@ class Log:
         check_finite("reward", self.reward)
         if not len(self):
             raise ValueError("log: expected at least one row, got none")
-        self.propensity, self.time = self._part("propensity", propensity), self._part("time", time)
+        self.propensity = self._part("propensity", propensity)
         played = action if isinstance(action, Column) else action_column("action", as_array(action))
         chosen = as_choices(target, len(self), len(played.categories or ()))
         self.target = None if chosen else self._part("target", target, 1)
@@ -115,14 +122,22 @@ class Log:
         self.digest: str | None = None
         self.schema: Schema | None = None
         self._x: Tensor | None = None
-        self._table: dict[str, np.ndarray] = {}
+        self._table = as_columns(features) if tabular else {}
+        for name, cells in self._table.items():
+            if len(cells) != len(self):
+                raise ValueError(
+                    f"column {name!r}: expected {counted(len(self), 'row')}, got {len(cells)}"
+                )
+        #: Columns that are no features, which an agent's schema or `clustered` may yet ask for.
+        self._aside: dict[str, np.ndarray] = {}
+        self.cluster = self._clusters(cluster)
+        times = self._times(time)
+        self.time, self._time_doubt = self._part("time", times.values), times.doubt
+        roles = [name for name in (times.column, cluster) if isinstance(name, str)]
+        kept = among([*as_list(keep), *as_list(categorical)], self._table)
+        for name in among(roles, self._table) - kept:
+            self._aside[name] = self._table.pop(name)
         if tabular or features is None:
-            self._table = as_columns(features) if tabular else {}
-            for name, cells in self._table.items():
-                if len(cells) != len(self):
-                    raise ValueError(
-                        f"column {name!r}: expected {counted(len(self), 'row')}, got {len(cells)}"
-                    )
             self._encode(schema, categorical, keep, standardize)
         else:
             self._x = as_tensor("features", features, "cpu")
@@ -144,8 +159,8 @@ class Log:
             roles = roles.among(names)
             return roles.used(names)
 
-        chosen = [roles.target] if isinstance(roles.target, str) else []
-        table = read_file(path, choose, [roles.action, *chosen, *coded(options)])
+        codes = [name for name in (roles.target, roles.cluster) if isinstance(name, str)]
+        table = read_file(path, choose, [roles.action, *codes, *coded(options)])
         return cls._from_columns(table, roles, options)
 
     @classmethod
@@ -155,8 +170,8 @@ class Log:
         Args:
             table: The columns.
             options: Those of `Log`, where a part is the name of its column, and two more.
-                `action`, `reward` and `propensity` default to their own names, and `time` to
-                "timestamp" if there is one. Pass `propensity=None` for a log without them. A part
+                `action`, `reward` and `propensity` default to their own names.
+                Pass `propensity=None` for a log without them. A part
                 with an entry for each action is a column of lists, an array, or a pattern such as
                 "target_*", whose star stands for the action. A pattern passes over a column that
                 `features` or `drop` names. `target` may also be a column of chosen actions.
@@ -190,10 +205,20 @@ class Log:
         """Some of the rows, with the whole log's encoding and actions."""
         rows = [rows] if isinstance(rows, int) else rows
         part, chosen = copy.copy(self), rows if isinstance(rows, slice) else as_array(rows)
-        for name in ("action", "chosen", "reward", "propensity", "time", "_x", *MATRICES):
+        for name in (
+            "action",
+            "chosen",
+            "reward",
+            "propensity",
+            "time",
+            "cluster",
+            "_x",
+            *MATRICES,
+        ):
             setattr(part, name, _take(getattr(self, name), rows))
         part._table = {name: cells[chosen] for name, cells in self._table.items()}
-        if self._table:
+        part._aside = {name: cells[chosen] for name, cells in self._aside.items()}
+        if self._encoded:
             part._compact = self._compact[0][chosen], self._compact[1][chosen]
         return part
 
@@ -210,16 +235,29 @@ class Log:
     def context(self) -> Context:
         """What the logger saw, with the columns encoded."""
         x = self._x
-        if self._table and self.schema and self.schema.size:
+        if self._encoded and self.schema:
             x = self.schema.expand(self._compact[0].copy(), self._compact[1])
         rounds = torch.arange(len(self), device="cpu")
         return Context(x, self.action_features, self.mask, rounds)
 
     def in_time_order(self) -> Self:
-        """The rows from the first to the last. Rows of one time keep their order."""
+        """The rows from the first to the last.
+
+        Rows of one time keep their order, unless the log runs from the newest to the oldest.
+        """
+        if self._time_doubt:
+            raise ValueError(self._time_doubt)
         if self.time is None or bool((self.time.diff() >= 0).all()):
             return self
+        if bool((self.time.diff() <= 0).all()):
+            return self[torch.arange(len(self) - 1, -1, -1, device="cpu")]
         return self[self.time.argsort(stable=True)]
+
+    def clustered(self, cluster: Any) -> Self:
+        """The same log, with these (n,) clusters, or with those of the column of this name."""
+        log = copy.copy(self)
+        log.cluster = self._clusters(cluster)
+        return log
 
     def split(self, share: float = 0.5) -> tuple[Self, Self]:
         """The earliest `share` of the rows, and the rest."""
@@ -279,9 +317,46 @@ class Log:
         digest = read_digest(table) if MARK in table else None
         # `Roles.among` leaves in `drop` the columns that `features` names one by one.
         keep = [*as_list(options.get("keep", ())), *among(roles.drop, roles.features or ())]
-        log = cls(**options | {"keep": keep} | arguments(table, roles, actions))
+        if not len(table[roles.action]):
+            raise ValueError("log: expected at least one row, got none")
+        times = roles.times(table)
+        aside = {name for name in (times.column, roles.cluster) if isinstance(name, str)}
+        kept = among([*keep, *coded(options), *(schema.numbers if schema else ())], aside)
+        features = [name for name in roles.features or () if name not in aside - kept]
+        features += sorted(kept.difference(features))
+        parts = arguments(table, replace(roles, features=features), actions)
+        log = cls(**options | {"keep": keep, "time": times._replace(column=None)} | parts)
         log.digest = digest
+        log._aside |= {name: table[name] for name in aside}
         return log
+
+    @property
+    def _encoded(self) -> bool:
+        """Whether x is made from columns."""
+        return self.schema is not None and self.schema.size > 0
+
+    def _times(self, time: Any) -> Times:
+        if time is None:
+            return find_times(self._table)
+        if isinstance(time, str):
+            name = find(time, self._table, "time")
+            return Times(name, read_times(name, self._table[name]))
+        return time if isinstance(time, Times) else Times(values=None if time is False else time)
+
+    def _clusters(self, cluster: Any) -> Tensor | None:
+        if cluster is None:
+            return None
+        name = "cluster"
+        if isinstance(cluster, str):
+            if not among([cluster], columns := self._aside | self._table):
+                raise ValueError(
+                    f"cluster: the log holds no column {cluster!r}; name it as the log is read, "
+                    f"as in Log.from_file(path, cluster={cluster!r}), or pass each row's value"
+                )
+            cluster = columns[name := find(cluster, columns, "cluster")]
+        labels = read_clusters(name, cluster)
+        check_shape("cluster", labels, (len(self),))
+        return labels
 
     def _part(self, name: str, value: Any, axes: int = 0) -> Tensor | None:
         """A checked tensor with `axes` axes in each row. One that all rows share is repeated."""
@@ -338,12 +413,12 @@ class Log:
     ) -> None:
         """Encode the columns with `schema`, or with one fitted to them."""
         if schema is not None and (schema.columns or self._table):
-            self._compact = schema.compact(self._table)
+            self._compact = schema.compact(self._aside | self._table)
         elif columns := parse_features(self._table, categorical, keep):
             fitted = Features.from_columns(columns, standardize)
             schema, self._compact = fitted.schema, (fitted.numbers, fitted.hot)
         else:
-            schema, self._table = Schema(), {}
+            schema, self._table, self._aside = Schema(), {}, self._aside | self._table
         self.schema = replace(schema, actions=self.action_names)
 
 

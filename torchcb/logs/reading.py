@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
@@ -11,6 +11,8 @@ from torchcb.data.columns import as_list
 from torchcb.data.encoding import side_by_side
 from torchcb.data.schema import as_numbers
 from torchcb.logs import fields, journal
+from torchcb.logs.clusters import read_clusters
+from torchcb.logs.times import Times, find_times, is_timestamp, may_be_time, read_times
 
 MATRICES = ("target", "model", "probs", "mask", "action_features")
 DISTRIBUTIONS = ("target", "probs")
@@ -23,7 +25,8 @@ class Roles:
     action: str = "action"
     reward: str = "reward"
     propensity: str | None = "propensity"
-    time: str | None = None
+    time: str | Literal[False] | None = None
+    cluster: Any = None
     target: Any = None
     model: Any = None
     probs: Any = None
@@ -44,8 +47,7 @@ class Roles:
             if "*" not in name
         ]
         dropped = _expand_all(self.drop, names, "drop")
-        stamps = [name for name in names if is_timestamp(name) and name not in dropped]
-        usual: dict[str, Any] = {"time": next(iter(stamps), None)}
+        usual: dict[str, Any] = {}
         if journal.MARK in names:
             usual = {role: role for role in ("time", *MATRICES) if role in names}
             usual["features"] = [name for name in names if name == "x"]
@@ -58,15 +60,33 @@ class Roles:
                 given[role] = value if "*" in value and role in MATRICES else found[0]
         roles = replace(Roles(**given), features=(), drop=spared)
         if given["features"] is None:
-            features, taken = list(names), roles.used(names)
+            features, taken = list(names), roles.named(names)
+            if roles.time is False:
+                taken += filter(is_timestamp, names)
         else:
             features = _expand_all(given["features"], names, "features")
-            taken = replace(roles, time=None).used(names)
+            taken = replace(roles, time=None, cluster=None).named(names)
         unused = {*dropped, *taken}
         return replace(roles, features=[name for name in features if name not in unused])
 
     def used(self, names: Sequence[str]) -> list[str]:
-        """The columns that these roles need."""
+        """The columns that these roles need. Unless the time is named, some that may hold it."""
+        named, search = set(self.named(names)), self.time is None
+        return [name for name in names if name in named or (search and may_be_time(name))]
+
+    def times(self, columns: Mapping[str, np.ndarray]) -> Times:
+        """The named column of times, or the one that is found among those with no other role."""
+        if self.time is False:
+            return Times()
+        if self.time is not None:
+            return Times(self.time, read_times(self.time, columns[self.time]))
+        names, features = list(columns), set(self.features or ())
+        taken = set(replace(self, features=(), cluster=None).named(names))
+        free = {name: columns[name] for name in self.used(names) if name not in taken}
+        return find_times(free, dropped=set(self.drop) - features)
+
+    def named(self, names: Sequence[str]) -> list[str]:
+        """The columns that these roles name."""
         given = [(role, name) for role, name in vars(self).items() if isinstance(name, str)]
         needed = {found for role, name in given for found in _expand(name, names, role, self.drop)}
         needed |= {journal.MARK, journal.DIGEST, *(self.features or ())}
@@ -74,9 +94,7 @@ class Roles:
 
 
 def arguments(columns: Mapping[str, np.ndarray], roles: Roles, actions: Any) -> dict[str, Any]:
-    """The arguments of `Log`, for roles that `Roles.among` gave."""
-    if not len(columns[roles.action]):
-        raise ValueError("log: expected at least one row, got none")
+    """The arguments of `Log` apart from `time`, for roles that `Roles.among` gave."""
     played = fields.action_column(roles.action, columns[roles.action])
     parts: dict[str, Any] = {role: getattr(roles, role) for role in MATRICES}
     named = {role: part for role, part in parts.items() if isinstance(part, str)}
@@ -99,13 +117,10 @@ def arguments(columns: Mapping[str, np.ndarray], roles: Roles, actions: Any) -> 
         chance = Column(roles.propensity, as_numbers(roles.propensity, columns[roles.propensity]))
         chance.refuse((chance.values <= 0) | (chance.values > 1), "above 0 and at most 1")
         parts["propensity"] = chance.values
-    if roles.time is not None:
-        parts["time"] = fields.read_times(roles.time, columns[roles.time])
+    if isinstance(cluster := roles.cluster, str):
+        cluster = read_clusters(cluster, columns[cluster])
+    parts["cluster"] = cluster
     return parts | {"features": _features({name: columns[name] for name in roles.features or ()})}
-
-
-def is_timestamp(name: str) -> bool:
-    return name.strip().casefold() == "timestamp"
 
 
 def _expand_all(wanted: str | Sequence[str], names: Sequence[str], role: str) -> list[str]:

@@ -36,6 +36,7 @@ class Evaluation:
         confidence: The intervals' level.
         warnings: Each reason why this log may not answer the question.
         actions: The names of the actions, as they were read.
+        clusters: The number of clusters, if the rows have them.
     """
 
     estimates: dict[str, Estimate]
@@ -51,6 +52,7 @@ class Evaluation:
     confidence: float
     warnings: list[str]
     actions: list[str]
+    clusters: int | None = None
 
     def __getitem__(self, estimator: str) -> Estimate:
         return self.estimates[estimator]
@@ -70,6 +72,7 @@ class Evaluation:
             "logging policy": f"{self.logged:.4g}",
             f"lift, by {self.lift_by}": self.lift,
             "rows": f"{self.rows:,}",
+            **({"clusters": f"{self.clusters:,}"} if self.clusters else {}),
             "actions": f"{len(self.actions):,}: {listed(self.actions)}",
             "effective sample size": f"{self.effective_sample_size:,.0f}",
             "largest weight": f"{self.largest_weight:.4g}",

@@ -13,7 +13,7 @@ from torchcb.agents import Agent, uniform
 from torchcb.core import pick, seeded
 from torchcb.core.checks import as_tensor, check_finite, check_rows, check_shape
 from torchcb.logs.fields import as_choices, numbered, rename
-from torchcb.logs.learning import CrossFit
+from torchcb.logs.learning import CrossFit, Progressive
 from torchcb.logs.log import Log
 from torchcb.oracles import Oracle
 from torchcb.oracles.calls import predict
@@ -35,6 +35,7 @@ class Weighed:
         unsupported: The target's mean probability on actions that the logger could not play.
             Where the log does not say, those are the actions that it never shows.
         actions: The names of the actions that the target chose among.
+        cluster: (n,) the rows' clusters, if they have them.
     """
 
     weight: Tensor
@@ -44,12 +45,13 @@ class Weighed:
     extremes: tuple[float, float]
     unsupported: float
     actions: list[str]
+    cluster: Tensor | None
 
 
 @torch.no_grad()
-def weigh(log: Log, target: Any, model: Any, seed: int) -> Weighed:
+def weigh(log: Log, target: Any, model: Any, seed: int, progressive: bool) -> Weighed:
     """The arguments are those of `evaluate`."""
-    if (propensity := log.propensity) is None:
+    if log.propensity is None:
         raise ValueError("log: expected propensities, which evaluation needs, got none")
     if not (model is None or model is False or callable(model)):
         log = copy.copy(log)  # as a part of the log, its columns follow their actions
@@ -57,7 +59,10 @@ def weigh(log: Log, target: Any, model: Any, seed: int) -> Weighed:
         model = None
     if isinstance(target, Agent):
         log = log.under(target.schema)
-    policy = _policy(log, log.target if target is None else target)
+    if progressive:
+        policy, log = _of_agent(Progressive(target)), log.in_time_order()
+    else:
+        policy = _policy(log, log.target if target is None else target)
     oracle = _model(log, log.model if model is None else model, seed)
     weight, unsupported = torch.empty_like(log.reward), 0.0
     predicted, direct = (torch.empty_like(weight) if oracle else None for _ in range(2))
@@ -72,7 +77,7 @@ def weigh(log: Log, target: Any, model: Any, seed: int) -> Weighed:
             valid[rows] = (probs >= 0).all(1) & ((total - 1).abs() <= 0.01)
             weight[rows] = total
             check_rows("target", weight, valid, "probabilities, none negative, whose sum is 1")
-        weight[rows] = pick(probs, part.action) / total / propensity[rows]
+        weight[rows] = pick(probs, part.action) / total / torch.as_tensor(part.propensity)
         if (barred := _barred(part, never)) is not None:
             unsupported += ((probs * barred) @ ones / total).sum().item()
         if oracle and predicted is not None and direct is not None:
@@ -82,9 +87,8 @@ def weigh(log: Log, target: Any, model: Any, seed: int) -> Weighed:
     if direct is not None:
         check_finite("model", direct)
     unsupported /= len(log)
-    return Weighed(
-        weight, log.reward, predicted, direct, (least, most), unsupported, log.action_names
-    )
+    extremes, names = (least, most), log.action_names
+    return Weighed(weight, log.reward, predicted, direct, extremes, unsupported, names, log.cluster)
 
 
 def _barred(log: Log, never: Tensor) -> Tensor | None:
@@ -103,9 +107,7 @@ def _barred(log: Log, never: Tensor) -> Tensor | None:
 
 def _policy(log: Log, target: Any) -> Source:
     if isinstance(target, Agent):
-        return lambda _, part: _of_each_action(
-            "the agent's probs", target.probs(part.context), part
-        )
+        return _of_agent(lambda part: target.probs(part.context))
     if isinstance(target, str) and target == "uniform":
         if log.mask is not None:
             return lambda _, part: uniform(torch.as_tensor(part.mask))
@@ -124,6 +126,10 @@ def _policy(log: Log, target: Any) -> Source:
             names = numbered(len(names))
         return _certain(torch.from_numpy(rename(chosen, names)), len(names))
     return _given("target", target, log)
+
+
+def _of_agent(probs: Callable[[Log], Tensor]) -> Source:
+    return lambda _, part: _of_each_action("the agent's probs", probs(part), part)
 
 
 def _certain(chosen: Tensor, actions: int) -> Source:
