@@ -12,7 +12,7 @@ import torch
 
 def upgrade(module: Any, state: dict[str, Any], prefix: str) -> None:
     """Rewrite, in place, the module's own entries: those whose keys start with `prefix`."""
-    for step in (_least_squares, _loose_attributes):
+    for step in (_least_squares, _loose_attributes, _row_sketch):
         step(module, state, prefix)
 
 
@@ -33,6 +33,13 @@ def _loose_attributes(module: Any, state: dict[str, Any], prefix: str) -> None:
             state[f"{name}.json"] = _json(state.pop(key).item())
         elif kind in ("tensor", "array"):
             state[f"{name}.json"], state[f"{name}.0"] = _json([kind, 0]), state.pop(key)
+
+
+def _row_sketch(module: Any, state: dict[str, Any], prefix: str) -> None:
+    """Up to format 2, an agent kept no record of the rows that it had learned from."""
+    if _is(module, "Agent") and not any(key.startswith(prefix + "row_sketch.") for key in state):
+        empty = type(module.row_sketch)().state_dict()
+        state.update({f"{prefix}row_sketch.{key}": value for key, value in empty.items()})
 
 
 def _is(module: Any, name: str) -> bool:

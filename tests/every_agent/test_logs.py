@@ -64,6 +64,15 @@ def test_progressive_evaluation_teaches_a_copy(name, unchanged):
 
 
 @every_agent(CLASSES, **NO_ACTIONS)
+def test_it_is_refused_on_the_rows_that_it_played_and_learned(name):
+    agent, rounds = build(name, floor=0.1), ROUNDS[:100]
+    decision = agent.act(rounds.context)
+    agent.learn(decision, reward := pick(rounds.rewards, decision.action))
+    with pytest.raises(ValueError, match="has learned from some of these rows"):
+        torchcb.evaluate(Log.from_decision(decision, reward), agent, False)
+
+
+@every_agent(CLASSES, **NO_ACTIONS)
 def test_it_is_not_evaluated_without_propensities(name):
     with pytest.raises(ValueError, match="propensit"):
         torchcb.evaluate(log_of(UNIFORM, propensities=False), build(name))

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from torchcb.agents.exploration import with_floor
+from torchcb.agents.sketch import RowSketch
 from torchcb.core import Context, Decision, Part, Spec, Stateful, generator, pick, sample, seeded
 from torchcb.core.checks import check_number, check_range, check_rows, check_seed, check_shape
 from torchcb.core.inputs import (
@@ -40,6 +41,7 @@ class Agent(Stateful):
         learned: The number of rewards given to `learn`.
         updates: The number of changes of policy.
         schema: The `torchcb.data.Schema` of the table or log that it learned from, if any.
+        row_sketch: Hashes of the rows that it learned from, which `evaluate` refuses.
         mutex: Held while it acts, learns or is saved.
     """
 
@@ -56,6 +58,7 @@ class Agent(Stateful):
     learned: int
     updates: int
     anchor = Part()
+    row_sketch = Part()
 
     def __init__(self, spec: Spec | None = None, seed: int = 0, floor: float = 0.0) -> None:
         super().__init__()
@@ -67,6 +70,7 @@ class Agent(Stateful):
         for counter in ("rounds", "learned", "updates"):
             self.register_number(counter, 0)
         self.stream = generator(self.seed, "act")
+        self.row_sketch = RowSketch()
         self.register_buffer("anchor", torch.empty(0), persistent=False)
 
     def policy(self, context: Context) -> Tensor:
@@ -126,6 +130,7 @@ class Agent(Stateful):
         with self.mutex, self._isolated("learn", self.learned):
             reward = check_reward(reward, decision.context)
             changed = reward.shape[0] > 0 and self.update(decision, reward)
+            self.row_sketch.add(decision, reward)
             self.learned += reward.shape[0]
             self.updates += changed is not False
 

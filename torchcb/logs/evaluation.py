@@ -38,7 +38,8 @@ def evaluate(
 ) -> Evaluation:
     """Estimate the mean reward that `target` would have earned in the log's contexts.
 
-    An agent that has learned from these very rows will look better than it is: split the log.
+    An agent that has learned from rows of the log is refused, since it would look better than it
+    is. Split the log, or evaluate an agent that has not with `progressive`.
 
     Args:
         log: Decisions with their propensities.

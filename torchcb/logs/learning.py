@@ -64,6 +64,15 @@ def _as_decision(log: Log, first_round: int) -> Decision:
     return Decision(context, log.action, propensity, unknown if log.probs is None else log.probs)
 
 
+def probs_on(agent: Agent, log: Log) -> Tensor:
+    """(n, K) the agent's probabilities in the log's contexts."""
+    context = log.context
+    if context.x is None and context.action_features is None and context.mask is None:
+        shape = len(log), len(log.action_names)  # nothing else says how many rounds there are
+        context.mask = log.action.new_ones(shape, dtype=torch.bool)
+    return agent.probs(context)
+
+
 class Progressive:
     """A copy of an agent that gives its probabilities for some rows, and then learns from them.
 
@@ -87,8 +96,8 @@ class Progressive:
         agent, scored, start = self.agent, [], 0
         while start < len(log):
             part = log[start : start + min(max(int(STEP_SHARE * self.rows), 1), STEP_LIMIT)]
+            scored.append(probs_on(agent, part))
             decision = _as_decision(part, agent.rounds)
-            scored.append(agent.probs(decision.context))
             agent.rounds += len(part)
             agent.learn(decision, part.reward)
             start, self.rows = start + len(part), self.rows + len(part)

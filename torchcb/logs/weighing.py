@@ -13,8 +13,9 @@ from torchcb.agents import Agent, uniform
 from torchcb.core import pick, seeded
 from torchcb.core.checks import as_tensor, check_finite, check_rows, check_shape
 from torchcb.logs.fields import as_choices, numbered, rename
-from torchcb.logs.learning import CrossFit, Progressive
+from torchcb.logs.learning import CrossFit, Progressive, probs_on
 from torchcb.logs.log import Log
+from torchcb.logs.overlap import refuse_learned_rows
 from torchcb.oracles import Oracle
 from torchcb.oracles.calls import predict
 
@@ -59,6 +60,7 @@ def weigh(log: Log, target: Any, model: Any, seed: int, progressive: bool) -> We
         model = None
     if isinstance(target, Agent):
         log = log.under(target.schema)
+        refuse_learned_rows(target, log)
     if progressive:
         policy, log = _of_agent(Progressive(target)), log.in_time_order()
     else:
@@ -107,7 +109,7 @@ def _barred(log: Log, never: Tensor) -> Tensor | None:
 
 def _policy(log: Log, target: Any) -> Source:
     if isinstance(target, Agent):
-        return _of_agent(lambda part: target.probs(part.context))
+        return _of_agent(lambda part: probs_on(target, part))
     if isinstance(target, str) and target == "uniform":
         if log.mask is not None:
             return lambda _, part: uniform(torch.as_tensor(part.mask))

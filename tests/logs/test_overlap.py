@@ -1,0 +1,131 @@
+"""An agent is refused on rows that it has learned from, and on no others."""
+
+import numpy as np
+import pytest
+import torch
+
+import torchcb
+from torchcb import Log, Spec, SquareCB, Uniform, evaluate, warm_start
+from torchcb.oracles import Ridge
+
+
+def coins(rows, seed=0, x="normal", actions=2, reward="clicks"):
+    rng = np.random.default_rng(seed)
+    features = {
+        "normal": lambda: rng.normal(size=(rows, 3)),
+        "none": lambda: None,
+        "few": lambda: np.eye(4)[rng.integers(4, size=rows)],
+        "many": lambda: rng.integers(40, size=(rows, 2)).astype(float),
+        "skewed": lambda: rng.zipf(1.5, size=(rows, 1)).astype(float),
+        "panel": lambda: np.arange(rows, dtype=float)[:, None],  # the same users in every log
+    }[x]()
+    rewards = {
+        "clicks": lambda: rng.integers(2, size=rows),
+        "zeros": lambda: np.zeros(rows),
+        "prices": lambda: rng.integers(100_000, size=rows) / 100,
+        "normal": lambda: rng.normal(size=rows),
+    }[reward]()
+    action, propensity = rng.integers(actions, size=rows), np.full(rows, 1 / actions)
+    return Log(features, action, rewards, propensity, actions=actions)
+
+
+def taught(log):
+    warm_start(agent := Uniform(log.spec), log)
+    return agent
+
+
+def is_refused(log, agent, **options):
+    try:
+        evaluate(log, agent, False, **options)
+    except ValueError as error:
+        if "has learned from" not in str(error):
+            raise
+        return True
+    return False
+
+
+def shuffled(log):
+    return log[np.random.default_rng(0).permutation(len(log))]
+
+
+def test_the_refusal_names_the_remedies_and_outlives_saving(tmp_path, device):
+    log = coins(300)
+    warm_start(agent := SquareCB(Ridge(log.spec)).to(device), log)
+    torchcb.save(agent, tmp_path / "agent.pt")
+    for each in (agent, torchcb.load(tmp_path / "agent.pt")):
+        with pytest.raises(ValueError, match=r"has learned from .*progressive=True.*log\.split"):
+            evaluate(log, each)
+    assert is_refused(log, agent, progressive=True)
+
+
+@pytest.mark.parametrize(
+    "kind", [{}, {"x": "many"}, {"x": "panel"}, {"x": "none", "reward": "normal"}], ids=str
+)
+def test_any_large_part_of_the_learned_rows_is_refused(kind):
+    log = coins(4000, **kind)
+    agent = taught(log[:2000])
+    for part in (log[:2000], log[500:1000], log[1500:], log):
+        assert is_refused(shuffled(part), agent)
+    assert not is_refused(log[2000:], agent)
+
+
+def test_twenty_learned_rows_among_thousands_are_refused():
+    log = coins(6000)
+    assert is_refused(shuffled(log[980:]), taught(log[:1000]))
+
+
+def test_learned_rows_are_known_after_millions():
+    log = coins(2_010_000)
+    agent = taught(log[:2_000_000])
+    for rows in (slice(5000), slice(1_000_000, 1_005_000), slice(1_999_950, None)):
+        assert is_refused(shuffled(log[rows]), agent)
+    assert not is_refused(log[2_000_000:], agent)
+    assert sum(part.nbytes for part in agent.row_sketch.state_dict().values()) < 140_000
+
+
+def test_rows_with_few_features_are_known_by_their_order_or_their_counts():
+    log = coins(2000, x="few")
+    agent = taught(log[:1000])
+    assert is_refused(log[500:], agent)
+    assert is_refused(shuffled(log[:1000]), agent)
+
+
+@pytest.mark.parametrize("reward", ["clicks", "zeros", "prices"])
+@pytest.mark.parametrize("x", ["none", "few", "many", "skewed", "panel"])
+def test_rows_that_are_equal_by_chance_are_not_refused(x, reward):
+    for seed, (learned, held) in enumerate([(8, 8), (100, 100), (20_000, 1000), (300, 5000)] * 3):
+        agent = taught(coins(learned, 2 * seed, x, reward=reward))
+        assert not is_refused(coins(held, 2 * seed + 1, x, reward=reward), agent)
+
+
+def test_rows_that_were_learned_one_by_one_are_refused(stream):
+    agent, x = SquareCB(Ridge(Spec(3, 4))), torch.randn(40, 3, generator=stream)
+    decision, reward = agent.act(x), torch.rand(40, generator=stream)
+    log = Log.from_decision(decision, reward)
+    assert not is_refused(log, agent)
+    for row in range(40):
+        agent.learn(decision[row], reward[row : row + 1])
+    assert is_refused(log, agent)
+
+
+def test_a_log_is_known_whatever_the_order_of_its_columns_and_actions():
+    rng = np.random.default_rng(0)
+    table = {"age": rng.normal(40, 9, 400), "city": rng.choice(["Oslo", "Lima"], 400)}
+    table |= {"action": rng.choice(["a", "b"], 400), "reward": rng.integers(2, size=400)}
+    agent = taught(Log.from_table(table | {"propensity": [0.5] * 400}, standardize=True))
+    part = {name: cells[100:200] for name, cells in reversed(table.items())}
+    assert is_refused(Log.from_table(part | {"propensity": [0.5] * 100}, actions=["b", "a"]), agent)
+
+
+@pytest.mark.parametrize("featured", [False, True])
+def test_a_ledgers_agent_is_refused_on_its_own_log(tmp_path, stream, featured):
+    spec = Spec(3, None, 2) if featured else Spec(3, 2)
+    with torchcb.Ledger(SquareCB(Ridge(spec)), window=1, folder=tmp_path) as ledger:
+        for now in range(4):
+            features = torch.randn(50, 2 + now, 2, generator=stream) if featured else None
+            ids, _ = ledger.act(torch.randn(50, 3, generator=stream), features, now=now)
+            ledger.reward(ids, torch.rand(50, generator=stream), now=now)
+        ledger.advance(6)
+    log, agent = Log.from_file(tmp_path / "log.jsonl"), torchcb.load(tmp_path / "checkpoint.pt")
+    assert is_refused(log, agent)
+    assert is_refused(log[:50], agent)
