@@ -4,25 +4,24 @@ import torch
 
 from torchcb import Spec, Uniform
 from torchcb.agents.sketch import LATEST, SAMPLE, hash_rows
-from torchcb.core import Context
 
 
 def test_hashes_are_those_that_saved_files_hold():
-    context = Context(torch.tensor([[1.0, -0.1], [0.0, 3.0]]), torch.ones(2, 2, 1))
-    found = hash_rows(context, torch.tensor([0, 1]), torch.tensor([1.0, 0.25]))
+    context = torch.tensor([[1.0, -0.1], [0.0, 3.0]]), torch.ones(2, 2, 1)
+    found = hash_rows(*context, torch.tensor([0, 1]), torch.tensor([1.0, 0.25]))
     assert found.tolist() == [3615685045800523483, 4457244063065533580]
 
 
 def test_a_row_is_the_same_in_any_type_and_with_padding(stream):
     x, features = torch.randn(5, 3, generator=stream), torch.randn(5, 2, 4, generator=stream)
     x[0], rest = -0.0, (torch.zeros(5, dtype=torch.int64), torch.ones(5))
-    padded = Context(x.double() + 0, torch.cat([features, torch.zeros(5, 1, 4)], 1))
-    assert torch.equal(hash_rows(Context(x, features), *rest), hash_rows(padded, *rest))
+    padded = x.double() + 0, torch.cat([features, torch.zeros(5, 1, 4)], 1)
+    assert torch.equal(hash_rows(x, features, *rest), hash_rows(*padded, *rest))
 
 
 def test_rows_of_round_numbers_differ():
     grid = torch.cartesian_prod(*[torch.tensor([-1.0, 0, 1, 2])] * 7)
-    keys = hash_rows(Context(grid[:, 2:]), grid[:, 0].long() + 1, grid[:, 1])
+    keys = hash_rows(grid[:, 2:], None, grid[:, 0].long() + 1, grid[:, 1])
     assert len(keys.unique()) == len(grid)
     assert len((keys % 2**32).unique()) == 4**5
 
@@ -35,8 +34,10 @@ def test_the_record_is_bounded_and_does_not_depend_on_batches(stream, device):
         pieces.learn(decision[rows], reward[rows])
     state = copy.deepcopy(pieces).row_sketch.state_dict()
     torch.testing.assert_close(state, whole.row_sketch.state_dict(), rtol=0, atol=0)
-    assert 0.99 * SAMPLE < len(state["sample"]) <= SAMPLE
-    assert len(state["latest"]) == LATEST
+    hashes = hash_rows(decision.context.x, None, decision.action, reward.to(device))
+    assert torch.equal(state["sample"], hashes[::8])
+    assert torch.equal(state["latest"], hashes[-LATEST:])
+    assert len(state["sample"]) <= SAMPLE
 
 
 def test_loading_forgets_the_rows_that_came_since():

@@ -58,9 +58,7 @@ def test_the_refusal_names_the_remedies_and_outlives_saving(tmp_path, device):
     assert is_refused(log, agent, progressive=True)
 
 
-@pytest.mark.parametrize(
-    "kind", [{}, {"x": "many"}, {"x": "panel"}, {"x": "none", "reward": "normal"}], ids=str
-)
+@pytest.mark.parametrize("kind", [{}, {"x": "panel"}, {"x": "none", "reward": "normal"}], ids=str)
 def test_any_large_part_of_the_learned_rows_is_refused(kind):
     log = coins(4000, **kind)
     agent = taught(log[:2000])
@@ -83,11 +81,18 @@ def test_learned_rows_are_known_after_millions():
     assert sum(part.nbytes for part in agent.row_sketch.state_dict().values()) < 140_000
 
 
-def test_rows_with_few_features_are_known_by_their_order_or_their_counts():
-    log = coins(2000, x="few")
+@pytest.mark.parametrize("x", ["few", "many"])
+def test_rows_whose_contexts_recur_are_known_by_their_order_or_their_counts(x):
+    log = coins(2000, x=x)
     agent = taught(log[:1000])
     assert is_refused(log[500:], agent)
+    assert is_refused(log[200:600], agent)
     assert is_refused(shuffled(log[:1000]), agent)
+
+
+def test_a_subset_is_known_where_some_contexts_were_learned_once():
+    log = coins(2000, x="many")
+    assert is_refused(shuffled(log[500:1000]), taught(log))
 
 
 @pytest.mark.parametrize("reward", ["clicks", "zeros", "prices"])

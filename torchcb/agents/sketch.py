@@ -1,12 +1,11 @@
 """A record, in bounded memory, of the rows that an agent has learned from.
 
-A row's hash has 63 bits: the high ones depend on its context, action and reward, and the low ones
+A row's hash has 64 bits: the high ones depend on its context, action and reward, and the low ones
 on its context alone. Numbers are hashed as float32, so a row is the same in memory and in a file.
 The hashes are saved with an agent, and so are a part of the file's format.
 """
 
-import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import lru_cache
 from itertools import groupby
 from typing import Any, Self
@@ -14,51 +13,52 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from torchcb.core import Context, Decision, Stateful
+from torchcb.core import Decision, Stateful
+from torchcb.core.records import take
 
+#: The x, action features, actions and rewards of some rows.
+Batch = tuple[Any, ...]
 #: The low bits of a hash, which depend on the context alone.
 CONTEXT_BITS = 32
 CONTEXT_MASK = 2**CONTEXT_BITS - 1
 #: The most hashes in the sample, and the number of latest rows that are all kept.
-SAMPLE, LATEST = 2**14, 2**10
+SAMPLE, LATEST = 2**14, 2**8
 #: Only this many actions' features are hashed, since there may be thousands in each row.
 HASHED_ACTIONS = 8
 #: Rows wait to be hashed together, until there are this many calls or numbers.
-WAITING_CALLS, WAITING_NUMBERS = 256, 2**17
-EMPTY = torch.iinfo(torch.int64).max
+WAITING_CALLS, WAITING_NUMBERS = 512, 2**19
 #: 2^64 over the golden ratio, as an int64.
 GOLDEN = 0x9E3779B97F4A7C15 - 2**64
 
 
-def hash_rows(context: Context, action: Tensor, reward: Tensor) -> Tensor:
-    """(B,) the hashes of B rows."""
-    return _hash_rows(context.x, context.action_features, action, reward)
-
-
 class RowSketch(Stateful):
-    """A uniform sample of the different rows that were added, and all of the latest.
+    """The hashes of evenly spaced rows among all that were added, and of the latest.
 
-    The sample is a one-permutation MinHash: each hash falls in one of `SAMPLE` bins, and
-    a bin keeps its least. So it depends on neither the order of the rows nor their batches.
+    Only those rows are hashed, many at a time, and nothing depends on how they were batched.
+    Call `flush` before reading the attributes.
 
-    Read it through `state_dict`, which first hashes the rows that wait, and holds
-
-        sample      the hashes in the bins that have one
-        latest      those of the last `LATEST` rows, in order
-        checksum    the sum of every row's, modulo 2^64
+    Attributes:
+        rows: The number of rows that were added.
+        sample: The hashes of rows 0, `stride`, 2 `stride` and so on.
+        latest: Those of the last `LATEST` rows, in order.
     """
 
-    bins: Tensor
+    rows: int
+    sample: Tensor
     latest: Tensor
-    checksum: Tensor
 
     def __init__(self) -> None:
         super().__init__()
-        self._waiting: list[tuple] = []
+        self._waiting: list[Batch] = []
         self._numbers_waiting = 0
-        self.register_buffer("bins", torch.full((SAMPLE,), EMPTY), persistent=False)
-        self.register_resizable("latest", torch.empty(0, dtype=torch.int64))
-        self.register_resizable("checksum", torch.tensor(0))
+        self.register_number("rows", 0)
+        for name in ("sample", "latest"):
+            self.register_resizable(name, torch.empty(0, dtype=torch.int64))
+
+    @property
+    def stride(self) -> int:
+        """The least power of 2 that keeps the sample within `SAMPLE`."""
+        return 1 << (max(self.rows - 1, 0) // SAMPLE).bit_length()
 
     def add(self, decision: Decision, reward: Tensor) -> None:
         """Record these rows. Those of a product context, which no log can hold, are left out."""
@@ -66,50 +66,49 @@ class RowSketch(Stateful):
         if context.choices is not None:
             return
         x, features = context.x, context.action_features
-        shapes = x is None or x.shape[1:], features is None or features.shape[1:]
-        self._waiting.append((shapes, x, features, decision.action, reward))
-        for part in (x, features, reward):
-            if part is not None:
-                self._numbers_waiting += part.numel()
+        self._waiting.append((x, features, decision.action, reward))
+        numbers = reward.numel() + (0 if x is None else x.numel())
+        self._numbers_waiting += numbers + (0 if features is None else features.numel())
         if len(self._waiting) >= WAITING_CALLS or self._numbers_waiting >= WAITING_NUMBERS:
-            self._flush()
+            self.flush()
 
-    def _flush(self) -> None:
+    def flush(self) -> None:
+        """Take in the rows that wait."""
         waiting, self._waiting, self._numbers_waiting = self._waiting, [], 0
-        for _, calls in groupby(waiting, key=lambda call: call[0]):
-            _, *parts = zip(*calls, strict=True)
-            keys = _hash_rows(*map(_joined, parts))
-            self.bins = _binned(self.bins, keys)
-            self.latest = torch.cat([self.latest, keys[-LATEST:]])[-LATEST:].clone()
-            self.checksum = self.checksum + keys.sum()
+        if not waiting:
+            return
+        sizes, start, before = [batch[-1].shape[0] for batch in waiting], self.rows, self.stride
+        self.rows += sum(sizes)
+        stride, first_latest = self.stride, self.rows - LATEST
+        sampled, latest = [], []
+        for batch, size in zip(waiting, sizes, strict=True):
+            sampled += _take(batch, size, -start % stride, stride)
+            latest += _take(batch, size, max(first_latest - start, 0), 1)
+            start += size
+        self.sample = torch.cat([self.sample[:: stride // before], *_hash_batches(sampled)])
+        self.latest = torch.cat([self.latest, *_hash_batches(latest)])[-LATEST:].clone()
 
-    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
-        self._flush()
-        super()._save_to_state_dict(destination, prefix, keep_vars)
-        destination[prefix + "sample"] = self.bins[self.bins != EMPTY]
+    def _save_to_state_dict(self, *arguments: Any) -> None:
+        self.flush()
+        super()._save_to_state_dict(*arguments)
 
-    def _load_from_state_dict(
-        self, state: dict[str, Any], prefix: str, meta: Any, strict: bool, missing: list, *rest: Any
-    ) -> None:
-        self._flush()
-        if (sample := state.pop(prefix + "sample", None)) is None:
-            missing.append(prefix + "sample")
-        else:
-            self.bins = _binned(torch.full_like(self.bins, EMPTY), sample.to(self.bins.device))
-        super()._load_from_state_dict(state, prefix, meta, strict, missing, *rest)
+    def _load_from_state_dict(self, *arguments: Any) -> None:
+        self.flush()
+        super()._load_from_state_dict(*arguments)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        self._flush()
+        self.flush()
         return super()._apply(fn, recurse)
 
     def __getstate__(self) -> dict[str, Any]:
-        self._flush()  # a row that waits may be a view of a whole log
+        self.flush()  # a row that waits may be a view of a whole log
         return super().__getstate__()
 
 
-def _hash_rows(
+def hash_rows(
     x: Tensor | None, action_features: Tensor | None, action: Tensor, reward: Tensor
 ) -> Tensor:
+    """(B,) the hashes of B rows."""
     context = torch.zeros_like(action, dtype=torch.int64)
     if x is not None:
         context += _hash(x, 1)
@@ -117,18 +116,15 @@ def _hash_rows(
         context += _hash(action_features[:, :HASHED_ACTIONS], 2**32)
     context &= CONTEXT_MASK
     row = _mix((action.long() << 32 | context) * GOLDEN + _bits(reward))
-    return row & (EMPTY - CONTEXT_MASK) | context
+    return row & ~CONTEXT_MASK | context
 
 
 def _hash(values: Tensor, salt: int) -> Tensor:
     """(B, ...) -> (B,) int32: the sum of bits times odd numbers. Zeros add nothing."""
-    size, sums = math.prod(values.shape[1:]), []
-    for tile in values.split(max(WAITING_NUMBERS // max(size, 1), 1)):
-        bits = _bits(tile).flatten(1)
-        bits += bits >> 23  # the low bits of a round number are 0, so fold its exponent into them
-        bits *= _odd_numbers(size, salt, bits.device)
-        sums.append(bits.sum(1, dtype=torch.int32))
-    return torch.cat(sums)
+    bits = _bits(values).flatten(1)
+    bits += bits >> 23  # the low bits of a round number are 0, so fold its exponent into them
+    bits *= _odd_numbers(bits.shape[1], salt, bits.device)
+    return bits.sum(1, dtype=torch.int32)
 
 
 @lru_cache(16)
@@ -145,8 +141,21 @@ def _mix(keys: Tensor) -> Tensor:
     return (keys ^ keys >> 32) * GOLDEN
 
 
-def _binned(bins: Tensor, keys: Tensor) -> Tensor:
-    return bins.scatter_reduce(0, (keys >> CONTEXT_BITS) & (SAMPLE - 1), keys, "amin")
+def _take(batch: Batch, size: int, first: int, step: int) -> list[Batch]:
+    """Every `step`-th row from `first` on, as a list of one batch or of none."""
+    if first >= size:
+        return []
+    return [batch if size == 1 else tuple(take(part, slice(first, None, step)) for part in batch)]
+
+
+def _hash_batches(batches: list[Batch]) -> Iterator[Tensor]:
+    """Hash each run of batches of one shape together."""
+    for _, run in groupby(batches, lambda batch: (_row_shape(batch[0]), _row_shape(batch[1]))):
+        yield hash_rows(*map(_joined, zip(*run, strict=True)))
+
+
+def _row_shape(part: Tensor | None) -> tuple[int, ...] | None:
+    return None if part is None else tuple(part.shape)[1:]
 
 
 def _joined(parts: tuple) -> Any:

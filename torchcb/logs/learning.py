@@ -54,6 +54,8 @@ def _replay(agent: Agent, log: Log) -> None:
             agent.load_state_dict(before)
             raise ValueError(f"{error}, counting from row {start} in time order") from error
     agent.rounds = first + len(log)
+    with agent.mutex:
+        agent.row_sketch.flush()  # the log's x is the caller's, who may overwrite it
 
 
 def _as_decision(log: Log, first_round: int) -> Decision:

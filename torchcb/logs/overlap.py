@@ -4,6 +4,7 @@ Rows with few features are often equal, so a match alone proves nothing. Each te
 logarithm of an e-value: on a log of new rows, that exceeds c with probability at most about 1 / c.
 """
 
+import copy
 import math
 
 import torch
@@ -17,23 +18,25 @@ from torchcb.logs.log import Log
 ROW_EVIDENCE = 1e3
 #: That for the tests whose bound is tight, which every log with few features faces.
 LOG_EVIDENCE = 1e6
-#: How many of the latest rows are looked for in a row.
-RUN = 128
+#: The most rows in a run, and how many runs of the sample are looked for besides the latest rows.
+RUN, RUNS = 128, 8
 
 
 def refuse_learned_rows(agent: Agent, log: Log) -> None:
     """Refuse a log, read under the agent's schema, if the agent has learned from rows of it."""
     with agent.mutex:
-        seen = {name: part.cpu() for name, part in agent.row_sketch.state_dict().items()}
-    if not len(seen["latest"]):
+        sketch = copy.deepcopy(agent.row_sketch).cpu()
+    if not sketch.rows:
         return
-    keys = torch.cat([hash_rows(part.context, part.action, part.reward) for _, part in log.tiles()])
-    known = torch.cat([seen["sample"], seen["latest"]]).unique()
-    propensity = torch.as_tensor(log.propensity)
-    order = slice(None) if log.time is None else log.time.argsort(stable=True)
-    by_row = matching_rows(known, keys, log.action, propensity)
-    by_run = matching_run(seen["latest"][-RUN:], keys[order], propensity[order])
-    by_counts = matching_counts(seen["checksum"], keys)
+    keys = torch.cat([_hashes(part) for _, part in log.tiles()])
+    known, propensity = torch.cat([sketch.sample, sketch.latest]), torch.as_tensor(log.propensity)
+    by_row = matching_rows(known.unique(), keys, log.action, propensity)
+    by_counts = matching_counts(sketch.sample, keys)
+    if log.time is not None:
+        order = log.time.argsort(stable=True)
+        keys, propensity = keys[order], propensity[order]
+    runs = [(part[:RUN], sketch.stride) for part in sketch.sample.chunk(RUNS)]
+    by_run = max(matching_run(*run, keys, propensity) for run in [*runs, (sketch.latest[-RUN:], 1)])
     if by_row > math.log(ROW_EVIDENCE) or max(by_run, by_counts) > math.log(LOG_EVIDENCE):
         raise ValueError(
             "log: the agent has learned from some of these rows, so it would look better than it "
@@ -83,28 +86,36 @@ def matching_rows(known: Tensor, keys: Tensor, action: Tensor, propensity: Tenso
     return max(_bet(payoff[n[context_of_known] > 0]), _bet((matches / propensity)[known_once]))
 
 
-def matching_run(run: Tensor, keys: Tensor, propensity: Tensor) -> float:
-    """Evidence from a run of hashes that the log has once, in the same order.
+def matching_run(run: Tensor, stride: int, keys: Tensor, propensity: Tensor) -> float:
+    """Evidence from a run of hashes that the log has once, in the same order and `stride` apart.
 
     New rows play those actions in one of n places with probability at most n prod(propensity).
     """
-    starts = (keys[: max(len(keys) - len(run) + 1, 0)] == run[0]).nonzero().squeeze(1)
-    for offset, key in enumerate(run):
-        starts = starts[keys[starts + offset] == key]
-    if len(starts) != 1:  # rows that repeat in a cycle were not drawn at random
+    places = max(len(keys) - stride * (len(run) - 1), 0)
+    starts = (keys[:places] == run[0]).nonzero().squeeze(1)
+    for step, key in enumerate(run):
+        starts = starts[keys[starts + step * stride] == key]
+        if not len(starts):
+            return 0.0
+    if len(starts) > 1:  # rows that repeat in a cycle were not drawn at random
         return 0.0
-    return -propensity[starts[0] :][: len(run)].log().sum().item() - math.log(len(keys))
+    return -propensity[int(starts) :: stride][: len(run)].log().sum().item() - math.log(places)
 
 
-def matching_counts(checksum: Tensor, keys: Tensor) -> float:
-    """Evidence from a log that has just the learned rows, each as often, in any order.
+def matching_counts(sample: Tensor, keys: Tensor) -> float:
+    """Evidence from a log that has just the sampled rows, each as often, in any order.
 
     New rows have these counts with at most the multinomial probability at their own frequencies.
     """
-    if keys.sum() != checksum:
+    if len(keys) != len(sample) or not torch.equal(keys.sort().values, sample.sort().values):
         return 0.0
     n, counts = len(keys), keys.unique(return_counts=True)[1].double()
     return ((counts + 1).lgamma() - counts * (counts / n).log()).sum().item() - math.lgamma(n + 1)
+
+
+def _hashes(log: Log) -> Tensor:
+    context = log.context
+    return hash_rows(context.x, context.action_features, log.action, log.reward)
 
 
 def _bet(payoff: Tensor) -> float:
