@@ -153,3 +153,14 @@ def test_progressive_evaluation_goes_in_time_order(capsys, frame, tmp_path):
     assert run(capsys, frame[::-1], tmp_path, *options)[1] == expected
     assert "is better" in expected
     assert "expected --agent" in run(capsys, frame, tmp_path, "--progressive")[2]
+
+
+def test_an_agent_is_refused_on_its_own_rows(capsys, frame, tmp_path):
+    frame = frame.iloc[:, 1:5].assign(size=np.random.default_rng(0).normal(size=600))
+    log = torchcb.Log.from_table(frame[:300], standardize=True)
+    torchcb.warm_start(agent := torchcb.SquareCB(torchcb.oracles.Ridge(log.spec)), log)
+    torchcb.save(agent, path := tmp_path / "agent.pt")
+    status, _, err = run(capsys, frame[250:], tmp_path, "--agent", str(path))
+    assert status == 1
+    assert "--progressive" in err
+    assert run(capsys, frame[300:], tmp_path, "--agent", str(path))[0] == 0

@@ -1,17 +1,36 @@
 """Groups of rows that are not independent of each other, such as those of one user."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from torchcb.data import parse
-from torchcb.data.columns import as_array
+from torchcb.core.checks import check_shape
+from torchcb.data import find, parse
+from torchcb.data.columns import among, as_array
 from torchcb.logs.estimators import effective_sample_size
 
 
-def read_clusters(name: str, cells: Any) -> Tensor:
+def as_clusters(cluster: Any, columns: Mapping[str, np.ndarray], rows: int) -> Tensor | None:
+    """A log's argument `cluster`: None, a column's name, or each row's value."""
+    if cluster is None:
+        return None
+    name = "cluster"
+    if isinstance(cluster, str):
+        if not among([cluster], columns):
+            raise ValueError(
+                f"cluster: the log holds no column {cluster!r}; name it as the log is read, "
+                f"as in Log.from_file(path, cluster={cluster!r}), or pass each row's value"
+            )
+        cluster = columns[name := find(cluster, columns, "cluster")]
+    labels = _labels(name, cluster)
+    check_shape("cluster", labels, (rows,))
+    return labels
+
+
+def _labels(name: str, cells: Any) -> Tensor:
     """(n,) whole numbers that are equal where the cells are."""
     cells = as_array(cells)
     if cells.dtype.kind in "iu" and cells.ndim == 1 and not np.ma.is_masked(cells):

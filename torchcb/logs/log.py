@@ -21,10 +21,10 @@ from torchcb.core.checks import (
     check_shape,
 )
 from torchcb.core.records import Rows, take
-from torchcb.data import Column, Features, Schema, as_columns, find, read_file
+from torchcb.data import Column, Features, Schema, as_columns, read_file
 from torchcb.data.columns import among, as_array, as_list, counted, is_named
 from torchcb.data.encoding import coded, parse_features
-from torchcb.logs.clusters import read_clusters
+from torchcb.logs.clusters import as_clusters
 from torchcb.logs.fields import (
     MAX_ACTIONS,
     action_column,
@@ -36,7 +36,7 @@ from torchcb.logs.fields import (
 )
 from torchcb.logs.journal import MARK, read_digest
 from torchcb.logs.reading import MATRICES, Roles, arguments
-from torchcb.logs.times import Times, find_times, read_times
+from torchcb.logs.times import as_times
 
 #: About how many numbers are in memory at once, as a log is walked through.
 TILE = 2**19
@@ -130,8 +130,8 @@ class Log:
                 )
         #: Columns that are no features, which an agent's schema or `clustered` may yet ask for.
         self._aside: dict[str, np.ndarray] = {}
-        self.cluster = self._clusters(cluster)
-        times = self._times(time)
+        self.cluster = as_clusters(cluster, self._table, len(self))
+        times = as_times(time, self._table)
         self.time, self._time_doubt = self._part("time", times.values), times.doubt
         roles = [name for name in (times.column, cluster) if isinstance(name, str)]
         kept = among([*as_list(keep), *as_list(categorical)], self._table)
@@ -256,7 +256,7 @@ class Log:
     def clustered(self, cluster: Any) -> Self:
         """The same log, with these (n,) clusters, or with those of the column of this name."""
         log = copy.copy(self)
-        log.cluster = self._clusters(cluster)
+        log.cluster = as_clusters(cluster, self._aside | self._table, len(self))
         return log
 
     def split(self, share: float = 0.5) -> tuple[Self, Self]:
@@ -334,29 +334,6 @@ class Log:
     def _encoded(self) -> bool:
         """Whether x is made from columns."""
         return self.schema is not None and self.schema.size > 0
-
-    def _times(self, time: Any) -> Times:
-        if time is None:
-            return find_times(self._table)
-        if isinstance(time, str):
-            name = find(time, self._table, "time")
-            return Times(name, read_times(name, self._table[name]))
-        return time if isinstance(time, Times) else Times(values=None if time is False else time)
-
-    def _clusters(self, cluster: Any) -> Tensor | None:
-        if cluster is None:
-            return None
-        name = "cluster"
-        if isinstance(cluster, str):
-            if not among([cluster], columns := self._aside | self._table):
-                raise ValueError(
-                    f"cluster: the log holds no column {cluster!r}; name it as the log is read, "
-                    f"as in Log.from_file(path, cluster={cluster!r}), or pass each row's value"
-                )
-            cluster = columns[name := find(cluster, columns, "cluster")]
-        labels = read_clusters(name, cluster)
-        check_shape("cluster", labels, (len(self),))
-        return labels
 
     def _part(self, name: str, value: Any, axes: int = 0) -> Tensor | None:
         """A checked tensor with `axes` axes in each row. One that all rows share is repeated."""

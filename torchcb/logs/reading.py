@@ -11,7 +11,7 @@ from torchcb.data.columns import as_list
 from torchcb.data.encoding import side_by_side
 from torchcb.data.schema import as_numbers
 from torchcb.logs import fields, journal
-from torchcb.logs.clusters import read_clusters
+from torchcb.logs.clusters import as_clusters
 from torchcb.logs.times import Times, find_times, is_timestamp, may_be_time, read_times
 
 MATRICES = ("target", "model", "probs", "mask", "action_features")
@@ -117,9 +117,7 @@ def arguments(columns: Mapping[str, np.ndarray], roles: Roles, actions: Any) -> 
         chance = Column(roles.propensity, as_numbers(roles.propensity, columns[roles.propensity]))
         chance.refuse((chance.values <= 0) | (chance.values > 1), "above 0 and at most 1")
         parts["propensity"] = chance.values
-    if isinstance(cluster := roles.cluster, str):
-        cluster = read_clusters(cluster, columns[cluster])
-    parts["cluster"] = cluster
+    parts["cluster"] = as_clusters(roles.cluster, columns, len(reward))
     return parts | {"features": _features({name: columns[name] for name in roles.features or ()})}
 
 

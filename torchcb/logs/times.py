@@ -3,11 +3,11 @@
 import re
 from collections.abc import Collection, Mapping
 from datetime import UTC, datetime
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from torchcb.data import Column, parse
+from torchcb.data import Column, find, parse
 
 _TIME = r"time( ?stamp)?|date( ?time)?|ts|dt|epoch|when"
 _EVENT = r"event|log(ged)?|request(ed)?|decision|decided|impression|served|shown|sent|unix"
@@ -23,7 +23,7 @@ IN_ORDER = "if the rows are already in order, pass time=False (--time none)"
 
 
 class Times(NamedTuple):
-    """What `find_times` found.
+    """When a log's rows happened.
 
     Attributes:
         column: The name of the column that the times came from, if it is no feature.
@@ -43,6 +43,16 @@ def is_timestamp(name: str) -> bool:
 def may_be_time(name: str) -> bool:
     """Whether a column of this name is worth reading in search of the time."""
     return _is_own(name) or bool(ANY_TIME.fullmatch(_words(name)))
+
+
+def as_times(time: Any, columns: Mapping[str, np.ndarray]) -> Times:
+    """A log's argument `time`: None to find it, a column's name, False, or the times."""
+    if time is None:
+        return find_times(columns)
+    if isinstance(time, str):
+        name = find(time, columns, "time")
+        return Times(name, read_times(name, columns[name]))
+    return time if isinstance(time, Times) else Times(values=None if time is False else time)
 
 
 def find_times(columns: Mapping[str, np.ndarray], dropped: Collection[str] = ()) -> Times:
