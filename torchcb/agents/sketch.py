@@ -5,6 +5,7 @@ on its context alone. Numbers are hashed as float32, so a row is the same in mem
 The hashes are saved with an agent, and so are a part of the file's format.
 """
 
+from collections import deque
 from collections.abc import Callable, Iterator
 from functools import lru_cache
 from itertools import groupby
@@ -14,7 +15,6 @@ import torch
 from torch import Tensor
 
 from torchcb.core import Decision, Stateful
-from torchcb.core.records import take
 
 #: The x, action features, actions and rewards of some rows.
 Batch = tuple[Any, ...]
@@ -25,8 +25,8 @@ CONTEXT_MASK = 2**CONTEXT_BITS - 1
 SAMPLE, LATEST = 2**14, 2**8
 #: Only this many actions' features are hashed, since there may be thousands in each row.
 HASHED_ACTIONS = 8
-#: Rows wait to be hashed together, until there are this many calls or numbers.
-WAITING_CALLS, WAITING_NUMBERS = 512, 2**19
+#: Sampled rows wait to be hashed together, until there are this many batches or a large one.
+WAITING_BATCHES = 256
 #: 2^64 over the golden ratio, as an int64.
 GOLDEN = 0x9E3779B97F4A7C15 - 2**64
 
@@ -49,8 +49,9 @@ class RowSketch(Stateful):
 
     def __init__(self) -> None:
         super().__init__()
-        self._waiting: list[Batch] = []
-        self._numbers_waiting = 0
+        self._sampled: list[Batch] = []
+        #: The batches that hold the latest rows, each after the count of rows at its end.
+        self._recent: deque[tuple[int, Batch]] = deque()
         self.register_number("rows", 0)
         for name in ("sample", "latest"):
             self.register_resizable(name, torch.empty(0, dtype=torch.int64))
@@ -58,35 +59,38 @@ class RowSketch(Stateful):
     @property
     def stride(self) -> int:
         """The least power of 2 that keeps the sample within `SAMPLE`."""
-        return 1 << (max(self.rows - 1, 0) // SAMPLE).bit_length()
+        return _stride(self.rows)
 
     def add(self, decision: Decision, reward: Tensor) -> None:
         """Record these rows. Those of a product context, which no log can hold, are left out."""
         context = decision.context
         if context.choices is not None:
             return
-        x, features = context.x, context.action_features
-        self._waiting.append((x, features, decision.action, reward))
-        numbers = reward.numel() + (0 if x is None else x.numel())
-        self._numbers_waiting += numbers + (0 if features is None else features.numel())
-        if len(self._waiting) >= WAITING_CALLS or self._numbers_waiting >= WAITING_NUMBERS:
-            self.flush()
+        x, features, size = context.x, context.action_features, reward.shape[0]
+        batch = x, features, decision.action, reward
+        start, stride = self.rows, _stride(self.rows + size)
+        if stride > (before := _stride(start)):
+            self._hash_sampled()
+            self.sample = self.sample[:: stride // before].clone()
+        self.rows = start + size
+        if (first := -start % stride) < size:
+            self._sampled.append(batch if size == 1 else _copied(batch, slice(first, None, stride)))
+            if len(self._sampled) >= WAITING_BATCHES or size > stride * WAITING_BATCHES:
+                self._hash_sampled()
+        self._recent.append((self.rows, batch))
+        while self._recent[0][0] <= self.rows - LATEST:
+            self._recent.popleft()
 
     def flush(self) -> None:
-        """Take in the rows that wait."""
-        waiting, self._waiting, self._numbers_waiting = self._waiting, [], 0
-        if not waiting:
-            return
-        sizes, start, before = [batch[-1].shape[0] for batch in waiting], self.rows, self.stride
-        self.rows += sum(sizes)
-        stride, first_latest = self.stride, self.rows - LATEST
-        sampled, latest = [], []
-        for batch, size in zip(waiting, sizes, strict=True):
-            sampled += _take(batch, size, -start % stride, stride)
-            latest += _take(batch, size, max(first_latest - start, 0), 1)
-            start += size
-        self.sample = torch.cat([self.sample[:: stride // before], *_hash_batches(sampled)])
-        self.latest = torch.cat([self.latest, *_hash_batches(latest)])[-LATEST:].clone()
+        """Hash the rows that wait."""
+        self._hash_sampled()
+        recent, self._recent = self._recent, deque()
+        batches = [_copied(batch, slice(-LATEST, None)) for _, batch in recent]
+        self.latest = torch.cat([self.latest, *_hash_batches(batches)])[-LATEST:].clone()
+
+    def _hash_sampled(self) -> None:
+        sampled, self._sampled = self._sampled, []
+        self.sample = torch.cat([self.sample, *_hash_batches(sampled)])
 
     def _save_to_state_dict(self, *arguments: Any) -> None:
         self.flush()
@@ -141,11 +145,15 @@ def _mix(keys: Tensor) -> Tensor:
     return (keys ^ keys >> 32) * GOLDEN
 
 
-def _take(batch: Batch, size: int, first: int, step: int) -> list[Batch]:
-    """Every `step`-th row from `first` on, as a list of one batch or of none."""
-    if first >= size:
-        return []
-    return [batch if size == 1 else tuple(take(part, slice(first, None, step)) for part in batch)]
+def _stride(rows: int) -> int:
+    return 1 << (max(rows - 1, 0) // SAMPLE).bit_length()
+
+
+def _copied(batch: Batch, rows: slice) -> Batch:
+    """Some rows, copied so that the batch's memory can be used again."""
+    x, features, *rest = batch
+    parts = x, None if features is None else features[:, :HASHED_ACTIONS], *rest
+    return tuple(None if part is None else part[rows].clone() for part in parts)
 
 
 def _hash_batches(batches: list[Batch]) -> Iterator[Tensor]:
