@@ -1,0 +1,170 @@
+"""A record, in bounded memory, of the rows that an agent has learned from.
+
+A row's hash has 64 bits: the high ones depend on its context, action and reward, and the low ones
+on its context alone. Numbers are hashed as float32, so a row is the same in memory and in a file.
+The hashes are saved with an agent, and so are a part of the file's format.
+"""
+
+from collections import deque
+from collections.abc import Callable, Iterator
+from functools import lru_cache
+from itertools import groupby
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+
+from torchcb.core import Decision, Stateful
+
+#: The x, action features, actions and rewards of some rows.
+Batch = tuple[Any, ...]
+#: The low bits of a hash, which depend on the context alone.
+CONTEXT_BITS = 32
+CONTEXT_MASK = 2**CONTEXT_BITS - 1
+#: The most hashes in the sample, and the number of latest rows that are all kept.
+SAMPLE, LATEST = 2**14, 2**8
+#: Only this many actions' features are hashed, since there may be thousands in each row.
+HASHED_ACTIONS = 8
+#: Sampled rows wait to be hashed together, until there are this many batches or a large one.
+WAITING_BATCHES = 256
+#: 2^64 over the golden ratio, as an int64.
+GOLDEN = 0x9E3779B97F4A7C15 - 2**64
+
+
+class RowSketch(Stateful):
+    """The hashes of evenly spaced rows among all that were added, and of the latest.
+
+    Only those rows are hashed, many at a time, and nothing depends on how they were batched.
+    Call `flush` before reading the attributes.
+
+    Attributes:
+        rows: The number of rows that were added.
+        sample: The hashes of rows 0, `stride`, 2 `stride` and so on.
+        latest: Those of the last `LATEST` rows, in order.
+    """
+
+    rows: int
+    sample: Tensor
+    latest: Tensor
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._sampled: list[Batch] = []
+        #: The batches that hold the latest rows, each after the count of rows at its end.
+        self._recent: deque[tuple[int, Batch]] = deque()
+        self.register_number("rows", 0)
+        for name in ("sample", "latest"):
+            self.register_resizable(name, torch.empty(0, dtype=torch.int64))
+
+    @property
+    def stride(self) -> int:
+        """The least power of 2 that keeps the sample within `SAMPLE`."""
+        return _stride(self.rows)
+
+    def add(self, decision: Decision, reward: Tensor) -> None:
+        """Record these rows. Those of a product context, which no log can hold, are left out."""
+        context = decision.context
+        if context.choices is not None:
+            return
+        x, features, size = context.x, context.action_features, reward.shape[0]
+        batch = x, features, decision.action, reward
+        start, stride = self.rows, _stride(self.rows + size)
+        if stride > (before := _stride(start)):
+            self._hash_sampled()
+            self.sample = self.sample[:: stride // before].clone()
+        self.rows = start + size
+        if (first := -start % stride) < size:
+            self._sampled.append(batch if size == 1 else _copied(batch, slice(first, None, stride)))
+            if len(self._sampled) >= WAITING_BATCHES or size > stride * WAITING_BATCHES:
+                self._hash_sampled()
+        self._recent.append((self.rows, batch))
+        while self._recent[0][0] <= self.rows - LATEST:
+            self._recent.popleft()
+
+    def flush(self) -> None:
+        """Hash the rows that wait."""
+        self._hash_sampled()
+        recent, self._recent = self._recent, deque()
+        batches = [_copied(batch, slice(-LATEST, None)) for _, batch in recent]
+        self.latest = torch.cat([self.latest, *_hash_batches(batches)])[-LATEST:].clone()
+
+    def _hash_sampled(self) -> None:
+        sampled, self._sampled = self._sampled, []
+        self.sample = torch.cat([self.sample, *_hash_batches(sampled)])
+
+    def _save_to_state_dict(self, *arguments: Any) -> None:
+        self.flush()
+        super()._save_to_state_dict(*arguments)
+
+    def _load_from_state_dict(self, *arguments: Any) -> None:
+        self.flush()
+        super()._load_from_state_dict(*arguments)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        self.flush()
+        return super()._apply(fn, recurse)
+
+    def __getstate__(self) -> dict[str, Any]:
+        self.flush()  # a row that waits may be a view of a whole log
+        return super().__getstate__()
+
+
+def hash_rows(
+    x: Tensor | None, action_features: Tensor | None, action: Tensor, reward: Tensor
+) -> Tensor:
+    """(B,) the hashes of B rows."""
+    context = torch.zeros_like(action, dtype=torch.int64)
+    if x is not None:
+        context += _hash(x, 1)
+    if action_features is not None:
+        context += _hash(action_features[:, :HASHED_ACTIONS], 2**32)
+    context &= CONTEXT_MASK
+    row = _mix((action.long() << 32 | context) * GOLDEN + _bits(reward))
+    return row & ~CONTEXT_MASK | context
+
+
+def _hash(values: Tensor, salt: int) -> Tensor:
+    """(B, ...) -> (B,) int32: the sum of bits times odd numbers. Zeros add nothing."""
+    bits = _bits(values).flatten(1)
+    bits += bits >> 23  # the low bits of a round number are 0, so fold its exponent into them
+    bits *= _odd_numbers(bits.shape[1], salt, bits.device)
+    return bits.sum(1, dtype=torch.int32)
+
+
+@lru_cache(16)
+def _odd_numbers(count: int, salt: int, device: torch.device) -> Tensor:
+    return (_mix(torch.arange(salt, salt + count, device=device) * GOLDEN) >> 32).int() | 1
+
+
+def _bits(values: Tensor) -> Tensor:
+    return (values.detach().float() + 0.0).view(torch.int32)  # adding 0 turns -0.0 into 0.0
+
+
+def _mix(keys: Tensor) -> Tensor:
+    """Make the high half of an int64 depend on all its bits."""
+    return (keys ^ keys >> 32) * GOLDEN
+
+
+def _stride(rows: int) -> int:
+    return 1 << (max(rows - 1, 0) // SAMPLE).bit_length()
+
+
+def _copied(batch: Batch, rows: slice) -> Batch:
+    """Some rows, copied so that the batch's memory can be used again."""
+    x, features, *rest = batch
+    parts = x, None if features is None else features[:, :HASHED_ACTIONS], *rest
+    return tuple(None if part is None else part[rows].clone() for part in parts)
+
+
+def _hash_batches(batches: list[Batch]) -> Iterator[Tensor]:
+    """Hash each run of batches of one shape together."""
+    for _, run in groupby(batches, lambda batch: (_row_shape(batch[0]), _row_shape(batch[1]))):
+        yield hash_rows(*map(_joined, zip(*run, strict=True)))
+
+
+def _row_shape(part: Tensor | None) -> tuple[int, ...] | None:
+    return None if part is None else tuple(part.shape)[1:]
+
+
+def _joined(parts: tuple) -> Any:
+    return parts[0] if parts[0] is None or len(parts) == 1 else torch.cat(parts)
