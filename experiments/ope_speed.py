@@ -1,8 +1,7 @@
-"""How fast is off-policy evaluation beside vw-estimators, and what does a pending decision cost?
+"""How fast is off-policy evaluation beside vw-estimators?
 
 python experiments/ope_speed.py
 python experiments/ope_speed.py --file
-python experiments/ope_speed.py --ledger
 """
 
 import argparse
@@ -91,38 +90,15 @@ def print_file(rows: int) -> None:
             print(f"| {unused} | {pool.apply(evaluate_file, (path,))} |")
 
 
-def print_ledger() -> None:
-    """Each step makes 100 decisions and takes 100 rewards. Once the window fills, 100 expire."""
-    spec, x, ones = torchcb.Spec(16, ACTIONS), torch.randn(100, 16), torch.ones(100)
-    print("| Pending | Microseconds a decision, from act to learn | Peak MB | Checkpoint, s |")
-    print("|---|---|---|---|")
-    before = peak_megabytes()
-    for pending in (10**4, 10**5, 10**6):
-        agent, steps = torchcb.SquareCB(torchcb.oracles.Ridge(spec)), pending // 100
-        with tempfile.TemporaryDirectory() as folder:
-            ledger = torchcb.Ledger(agent, steps, folder, checkpoint_every=3600)
-            for now in range(steps + 1000):
-                if now == steps:
-                    start = time.perf_counter()
-                ledger.reward(ledger.act(x, now=now)[0], ones, now=now)
-            end, size = time.perf_counter(), peak_megabytes() - before
-            ledger.close()
-            each, saving = (end - start) * 1e6 / 100_000, time.perf_counter() - end
-        print(f"| {len(ledger):,} | {each:.0f} | {size:,.0f} | {saving:.2f} |")
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--rows", type=int, default=10**7)
     parser.add_argument("--peer-rows", type=int, help="time the peer on fewer rows, and scale up")
     parser.add_argument("--file", action="store_true", help="measure reading a file instead")
-    parser.add_argument("--ledger", action="store_true", help="measure the ledger instead")
     args = parser.parse_args()
     torch.set_num_threads(1)
     torch.manual_seed(0)
-    if args.ledger:
-        print_ledger()
-    elif args.file:
+    if args.file:
         print_file(args.rows)
     else:
         print_speed(args.rows, min(args.peer_rows or args.rows, args.rows))

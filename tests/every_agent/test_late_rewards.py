@@ -1,6 +1,7 @@
 """A reward teaches the decision that it belongs to, once, and at that decision's age."""
 
 import copy
+import shutil
 from functools import partial
 
 import torch
@@ -29,6 +30,19 @@ def test_a_ledger_joins_by_id_and_once_across_a_restart(name, context, tmp_path)
     ours, expected = (one.state_dict() for one in (ledger.agent, twin))
     floats = [key for key, value in ours.items() if value.is_floating_point()]
     torch.testing.assert_close(*({key: state[key] for key in floats} for state in (ours, expected)))
+
+
+@every_agent()
+def test_a_killed_ledger_has_the_same_agent_again(name, context, tmp_path):
+    with Ledger(build(name), 10, tmp_path / "live", checkpoint_every=1e9) as ledger:
+        for now in range(0, 25, 5):
+            ledger.reward(ledger.act(context, now=now)[0], torch.arange(20.0) / 20, now=now)
+        shutil.copytree(tmp_path / "live", tmp_path / "killed")
+    module = Network(problem(name).spec) if name == "SquareCB-Neural" else None
+    with Ledger.load(tmp_path / "killed", module) as again:
+        assert (again.agent.rounds, again.agent.learned, len(again)) == (100, 60, 40)
+    states = again.agent.state_dict(), ledger.agent.state_dict()
+    torch.testing.assert_close(*states, rtol=0, atol=0, equal_nan=True)
 
 
 @every_agent(

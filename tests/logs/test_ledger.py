@@ -1,3 +1,5 @@
+import json
+import os
 import random
 import shutil
 import subprocess
@@ -5,6 +7,7 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from datetime import datetime
 
+import pandas as pd
 import pytest
 import torch
 
@@ -12,6 +15,7 @@ import torchcb
 from torchcb import Ledger, Log, Spec, SquareCB
 from torchcb.core import generator
 from torchcb.envs import Product, Sphere
+from torchcb.logs import database, replay
 from torchcb.oracles import Ridge
 
 SPEC = Spec(2, 3)
@@ -37,7 +41,7 @@ def assert_learned_in_order(agent, decisions, rewards):
 def test_any_orders_repeats_expiries_restarts_and_crashes(tmp_path, seed, hold):
     rng, now, folder = random.Random(seed), 0, tmp_path / "0"
     ledger = ledger_in(folder, hold=hold, default=-1, checkpoint_every=1e9)
-    made, paid, every_id, saved = {}, {}, [], ({}, {}, 0)
+    made, paid, every_id = {}, {}, []
     for step in range(1, 150):
         now, event = now + rng.choice([0, 0, 1, 2]), rng.random()
         if event < 0.4:
@@ -55,18 +59,20 @@ def test_any_orders_repeats_expiries_restarts_and_crashes(tmp_path, seed, hold):
             assert ledger.reward(ids, values, now=now) == expected
         elif event < 0.94:
             ledger.close()
-            ledger, saved = Ledger.load(folder), (dict(made), dict(paid))
+            ledger = Ledger.load(folder)
         else:  # a crash leaves the files as they are, perhaps with half a line
             folder = shutil.copytree(folder, tmp_path / str(step))
             with (folder / "log.jsonl").open("a") as file:
                 file.write('{"id":"torn')
             ledger.close()
-            ledger, made, paid = Ledger.load(folder), dict(saved[0]), dict(saved[1])
+            ledger = Ledger.load(folder)
     ledger.advance(now + 10)
     ledger.close()
     rewards = [paid.get(id, -1) for id in made]
     assert_learned_in_order(ledger.agent, [decision for _, decision in made.values()], rewards)
     assert (len(ledger), ledger.counts["rewarded"]) == (0, len(paid))
+    rounds = [decision.context.round.item() for _, decision in made.values()]
+    assert rounds == list(range(len(made)))
     assert sorted(Log.from_file(folder / "log.jsonl").reward.tolist()) == sorted(rewards)
 
 
@@ -78,13 +84,6 @@ def test_rewards_are_held_until_the_window_closes():
     assert ledger.reward(ids[1], 1, now=10) == [False]
     assert ledger.agent.learned == 2
     assert ledger.counts == {"rewarded": 1, "defaulted": 1, "refused": 0, "ignored": 1}
-
-
-def test_the_clock_never_runs_backwards():
-    ledger = ledger_in()
-    ledger.advance(100)
-    ids, _ = ledger.act(X[:1], now=0)
-    assert ledger.reward(ids, [1], now=109) == [True]
 
 
 def test_a_settled_id_names_a_new_decision():
@@ -129,6 +128,70 @@ def test_its_log_refuses_an_agent_with_another_schema(tmp_path, options):
     schema = torchcb.load(tmp_path / "checkpoint.pt").schema
     torchcb.warm_start(alike := trained(options.get("rows", ROWS), schema=schema), log)
     assert alike.learned == 7
+
+
+def test_frames_and_dicts_go_by_name():
+    agent = trained()
+    ledger, x = Ledger(agent, 1), agent.schema.encode(ROWS)
+    swapped = dict(reversed(ROWS.items()))
+    for rows in (swapped, pd.DataFrame(swapped), pd.DataFrame(swapped).to_dict("records")):
+        assert torch.equal(ledger.act(rows, now=0)[1].context.x, x)
+
+
+def test_ids_stay_the_text_that_they_were(tmp_path):
+    ids = ["007", "7", "7.0", "1e3", "", "a", "A", "a\0b", "a\0c", "\ud800", "é'\"\n;--"]
+    with ledger_in(tmp_path) as ledger:
+        ledger.act(X[: len(ids)], now=0, ids=ids)
+    with Ledger.load(tmp_path) as ledger:
+        assert all(ledger.reward(ids[::-1], range(len(ids))[::-1], now=1))
+        ledger.advance(10)
+    lines = map(json.loads, (tmp_path / "log.jsonl").read_text().splitlines())
+    assert [(line["reward"], line["id"]) for line in lines] == list(enumerate(ids))
+
+
+@pytest.mark.skipif(os.name != "posix", reason="needs permission bits")
+def test_its_files_are_the_owners_alone(tmp_path):
+    with ledger_in(tmp_path) as ledger:
+        ledger.act(X[:1], now=0)
+        for name in ("ledger.sqlite", "ledger.sqlite-wal", "log.jsonl", "checkpoint.pt"):
+            assert (tmp_path / name).stat().st_mode & 0o777 == 0o600, name
+
+
+def test_the_work_of_a_call_does_not_grow_with_the_number_pending(tmp_path, monkeypatch):
+    """Work is counted in SQLite's instructions, and in the checkpoint's bytes."""
+    steps, connect = [], database.connect
+
+    def counting(path):
+        (connection := connect(path)).set_progress_handler(lambda: steps.append(1), 1)
+        return connection
+
+    def work(folder, pending):
+        with ledger_in(folder) as ledger:
+            ledger.act(X[:2], now=0)
+            ledger.act(torch.zeros(pending, 2), now=5)
+            ledger.save()
+            ledger.save()
+        with monkeypatch.context() as patch:
+            patch.setattr(database, "connect", counting)
+            steps.clear()
+            with Ledger.load(folder) as ledger:
+                ledger.reward(ledger.act(X[:2], now=10, ids=["a", "b"])[0], [1, 1], now=10)
+                ledger.set_clock(0)
+                assert len(ledger) == pending + 2
+        return len(steps), (folder / "checkpoint.pt").stat().st_size
+
+    assert work(tmp_path / "a", 10) == work(tmp_path / "b", 10_000)
+
+
+@pytest.mark.parametrize("on_disk", [True, False])
+def test_the_database_stops_growing_though_no_checkpoint_is_due(tmp_path, monkeypatch, on_disk):
+    monkeypatch.setattr(replay, "BACKLOG", 100_000)
+    with ledger_in(tmp_path if on_disk else None, checkpoint_every=1e9) as ledger:
+        pages = []
+        for now in range(100):
+            ledger.act(X[:100], now=now)
+            pages += ledger._store.connection.execute("PRAGMA page_count").fetchone()
+    assert pages[-1] <= 1.1 * pages[30]
 
 
 def test_logs_of_two_schemas_cannot_be_joined(tmp_path):

@@ -1,15 +1,16 @@
-"""A full disk, a kill and damaged files: each is named, and the last good state opens."""
+"""A full disk, a kill and damaged files: each is named, and nothing acknowledged is lost."""
 
+import errno
 import os
 import shutil
 import signal
 from contextlib import contextmanager
-from pathlib import Path
 
 import pytest
 import torch
 
 from torchcb import Ledger, Log, Spec, SquareCB
+from torchcb.logs import journal
 from torchcb.oracles import Ridge
 
 X = torch.ones(200, 2)
@@ -43,23 +44,76 @@ def files_limited_to(size):
         resource.setrlimit(resource.RLIMIT_FSIZE, before)
 
 
-def test_a_log_that_cannot_grow_loses_nothing(tmp_path):
+def full(*_, **__):
+    raise OSError(errno.ENOSPC, "No space left on device")
+
+
+def killed(folder):
+    """The files as a kill would leave them now."""
+    return shutil.copytree(folder, folder.with_name(f"{folder.name}-killed"))
+
+
+def assert_same(agent, other):
+    torch.testing.assert_close(agent.state_dict(), other.state_dict(), rtol=0, atol=0)
+
+
+def test_a_log_that_cannot_grow_loses_nothing(tmp_path, monkeypatch):
+    def limited(*args, write_at=journal.write_at):
+        with files_limited_to(room):
+            return write_at(*args)
+
     with opened(tmp_path) as ledger:
         room = (tmp_path / "log.jsonl").stat().st_size + 50
-        with pytest.raises(OSError, match=r"log\.jsonl"), files_limited_to(room):
-            ledger.advance(20)
-        assert (ledger.agent.learned, len(ledger)) == (2, 3)
+        with monkeypatch.context() as patch:
+            patch.setattr(journal, "write_at", limited)
+            for _ in range(2):
+                with pytest.raises(OSError, match=r"log\.jsonl"):
+                    ledger.act(X, now=20)
+        assert ledger.agent.learned == 2
         ledger.advance(20)
     assert_opens(tmp_path, 5, 0)
 
 
 def test_decisions_that_a_full_disk_kept_from_the_caller_are_never_learned(tmp_path):
     ledger = opened(tmp_path, checkpoint_every=0)
-    for call in (lambda: ledger.act(X, now=11), ledger.close):
-        with pytest.raises(OSError, match=r"too large.*checkpoint\.pt"), files_limited_to(5000):
-            call()
+    with pytest.raises(OSError, match=r"ledger\.sqlite"), files_limited_to(5000):
+        ledger.act(X, now=11)
+    with pytest.raises(OSError, match=r"too large.*checkpoint\.pt"), files_limited_to(5000):
+        ledger.close()
     ledger.close()
     assert_opens(tmp_path)
+
+
+@pytest.mark.parametrize("hold", [True, False])
+def test_calls_that_a_full_database_refused_can_be_repeated(tmp_path, hold):
+    ids, ones = range(200), torch.ones(200)
+    with opened(tmp_path / "live", hold=hold) as ledger:
+        with pytest.raises(OSError, match=r"ledger\.sqlite"), files_limited_to(5000):
+            ledger.act(X, now=11, ids=ids)
+        assert (len(ledger), ledger.clock) == (3, 10)
+        ledger.act(X, now=11, ids=ids)
+        with pytest.raises(OSError, match=r"ledger\.sqlite"), files_limited_to(5000):
+            ledger.reward(ids, ones, now=12)
+        assert all(ledger.reward(ids, ones, now=12))
+        with pytest.raises(OSError, match=r"ledger\.sqlite"), files_limited_to(5000):
+            ledger.advance(30)
+        ledger.advance(30)
+        folder = killed(tmp_path / "live")
+    (folder / "previous.pt").replace(folder / "checkpoint.pt")
+    with Ledger.load(folder) as again:
+        assert again.counts == {"rewarded": 200, "defaulted": 5, "refused": 0, "ignored": 0}
+        assert_same(again.agent, ledger.agent)
+
+
+def test_a_checkpoint_that_fails_after_a_commit_is_reported_by_the_next_call(tmp_path, monkeypatch):
+    with opened(tmp_path, checkpoint_every=0) as ledger:
+        with monkeypatch.context() as patch:
+            patch.setattr(torch, "save", full)
+            ids, _ = ledger.act(X[:1], now=11)
+            with pytest.raises(OSError, match=r"No space.*checkpoint\.pt"):
+                ledger.reward(ids, 1, now=11)
+        assert ledger.reward(ids, 1, now=11) == [True]
+    assert_opens(tmp_path, pending=4)
 
 
 def test_a_block_that_ends_on_a_full_disk_frees_the_folder_which_opens_as_it_is(tmp_path):
@@ -70,7 +124,7 @@ def test_a_block_that_ends_on_a_full_disk_frees_the_folder_which_opens_as_it_is(
             pass
         ledger = Ledger.load(tmp_path)
     ledger.close()
-    assert_opens(tmp_path)
+    assert_opens(tmp_path, 5, 0)
 
 
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
@@ -91,7 +145,7 @@ def test_a_kill_in_the_middle_of_a_checkpoint(tmp_path):
             os._exit(1)
     assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == -signal.SIGKILL
     assert list(tmp_path.glob(".*.partial"))
-    assert_opens(tmp_path)
+    assert_opens(tmp_path, 5, 0)
     assert not list(tmp_path.glob(".*.partial"))
 
 
@@ -104,7 +158,7 @@ def test_a_truncated_checkpoint_has_one_before_it(tmp_path, size):
         Ledger.load(tmp_path)
     assert len(Log.from_file(tmp_path / "log.jsonl")) == 5
     (tmp_path / "previous.pt").replace(tmp_path / "checkpoint.pt")
-    assert_opens(tmp_path)
+    assert_opens(tmp_path, 5, 0)
 
 
 def test_a_truncated_log_is_refused_unless_its_loss_is_accepted(tmp_path):
@@ -117,19 +171,103 @@ def test_a_truncated_log_is_refused_unless_its_loss_is_accepted(tmp_path):
     assert_opens(tmp_path, logged=1, short_log=True)
 
 
-def test_a_folder_of_format_1_opens_whole(tmp_path):
-    """In it, "a" and "b" are settled, "c" waits with a reward of 0.5, and "d" with none."""
-    folder = shutil.copytree(Path(__file__).with_name("format_1"), tmp_path / "ledger")
+def test_what_a_power_cut_does_to_the_unsynced_end_of_the_log_is_mended(tmp_path):
+    with opened(tmp_path / "live") as ledger:
+        synced = (tmp_path / "live" / "log.jsonl").stat().st_size
+        ledger.advance(20)
+        whole = (tmp_path / "live" / "log.jsonl").read_bytes()
+        holed = whole[:synced] + bytes(300) + whole[synced + 300 :]
+        for text in (whole[:synced], whole[:-7], holed, whole + bytes(100)):
+            log = killed(tmp_path / "live") / "log.jsonl"
+            log.write_bytes(text)
+            assert_opens(log.parent, 5, 0)
+            assert log.read_bytes() == whole
+            shutil.rmtree(log.parent)
+
+
+@pytest.mark.skipif(os.name != "posix", reason="syncs folders")
+def test_events_are_deleted_only_after_the_log_the_checkpoint_and_its_name_are_synced(
+    tmp_path, monkeypatch
+):
+    with opened(tmp_path) as ledger:
+        connection, order = ledger._store.connection, []
+        assert connection.execute("PRAGMA synchronous").fetchone() == (2,)  # FULL
+        assert connection.execute("PRAGMA journal_mode").fetchone() == ("wal",)
+        connection.set_trace_callback(lambda query: order.append(query.split()[0]))
+        monkeypatch.setattr(os, "fsync", lambda file: order.append(os.fstat(file).st_ino))
+        ledger.save()
+        inodes = [(tmp_path / name).stat().st_ino for name in ("log.jsonl", "checkpoint.pt", ".")]
+        assert order == [*inodes, "BEGIN", "DELETE", "UPDATE", "COMMIT"]
+
+
+def test_a_restart_repeats_no_round_and_no_draw(tmp_path):
+    with opened(tmp_path / "live") as ledger:
+        ledger.act(X, now=11)
+        ledger.agent.learn(ledger.agent.act(X), torch.zeros(200))  # behind the ledger's back
+        ledger.act(X, now=11)
+        folder = killed(tmp_path / "live")
+        expected = ledger.act(X, now=11)[1]
+    with Ledger.load(folder) as again:
+        decision = again.act(X, now=11)[1]
+    assert decision.context.round[0] == 605
+    assert torch.equal(decision.action, expected.action)
+    assert_same(again.agent, ledger.agent)
+
+
+@pytest.mark.parametrize("previous", [False, True])
+def test_a_new_seed_and_floor_are_kept(tmp_path, previous):
+    with opened(tmp_path / "a") as ledger:
+        ledger.advance(20)
+        folder = killed(tmp_path / "a")
+        old = ledger.act(X, now=20)[1]
+    with Ledger.load(folder, seed=2, floor=0.05) as ledger:
+        assert not torch.equal(ledger.act(X, now=20)[1].action, old.action)
+        folder = killed(folder)
+    if previous:
+        (folder / "previous.pt").replace(folder / "checkpoint.pt")
+    with Ledger.load(folder) as again:
+        assert (again.agent.seed, again.agent.floor, again.agent.learned) == (2, 0.05, 5)
+        assert_same(again.agent, ledger.agent)
+
+
+def test_a_copy_whose_log_is_ahead_of_its_database_doubles_no_line(tmp_path):
+    with opened(tmp_path / "live") as ledger:
+        folder = killed(tmp_path / "live")
+        ledger.act(X[:4], now=11)
+        ledger.advance(30)
+    shutil.copy(tmp_path / "live" / "log.jsonl", folder)
+    assert_opens(folder, 9, 0)
+
+
+def test_a_database_that_does_not_belong_is_refused(tmp_path):
+    opened(tmp_path / "other").close()
+    opened(folder := tmp_path / "live").close()
+    path, stale = folder / "ledger.sqlite", (folder / "checkpoint.pt").read_bytes()
+    assert_opens(folder)
     Ledger.load(folder).close()
-    with Ledger.load(folder) as ledger:
-        assert ledger.counts == {"rewarded": 1, "defaulted": 1, "refused": 0, "ignored": 1}
-        ledger.advance(15)
-        assert len(ledger) == 1
-        ledger.advance(16)
-    log, agent = Log.from_file(folder / "log.jsonl"), ledger.agent
-    assert (log.reward.tolist(), log.time.tolist()) == ([1, -1, 0.5, -1], [0, 0, 5, 6])
-    assert (log.action.tolist(), log.mask[3].tolist()) == ([1, 0, 0, 0], [True, False])
-    x = agent.schema.encode({"age": [20, 30, 40, 70], "city": ["Oslo", "Lima", "Lima", "Oslo"]})
-    assert torch.equal(log.context.x, x.double())
-    expected = [0.0175402, 0.0271589, 0.0303165, 0.0264291]
-    assert agent.probs(x)[:, 0].tolist() == pytest.approx(expected, rel=1e-4)
+    original = path.read_bytes()
+    for contents, message in (
+        (b"", "is empty"),
+        (b"not a database" * 100, "is damaged"),
+        ((tmp_path / "other" / "ledger.sqlite").read_bytes(), "different ledgers or times"),
+        (original[:60] + (2).to_bytes(4) + original[64:], "format 2; it needs a newer torchcb"),
+    ):
+        path.write_bytes(contents)
+        with pytest.raises(ValueError, match=message):
+            Ledger.load(folder)
+    path.unlink()
+    with pytest.raises(ValueError, match=r"lacks its ledger\.sqlite"):
+        Ledger.load(folder)
+    path.write_bytes(original)
+    assert_opens(folder, 5, 0)
+    (folder / "checkpoint.pt").write_bytes(stale)
+    with pytest.raises(ValueError, match="different ledgers or times"):
+        Ledger.load(folder)
+
+
+def test_a_new_ledger_never_replaces_pending_decisions(tmp_path):
+    with Ledger(agent := SquareCB(Ridge(Spec(2, 3))), 10, tmp_path) as ledger:
+        ledger.act(X, now=0)
+    (tmp_path / "checkpoint.pt").unlink()
+    with pytest.raises(ValueError, match="is in use"):
+        Ledger(agent, 10, tmp_path)

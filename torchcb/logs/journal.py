@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -18,6 +18,7 @@ from torchcb.logs.pending import EXTRA, to_columns
 MARK, FORMAT = "torchcb_log", 1
 #: And this one, whose value is the digest of the agent's schema, or "" if it has none.
 DIGEST = "torchcb_schema"
+BINARY = getattr(os, "O_BINARY", 0)  # Windows alone has it
 
 
 def lines(
@@ -47,27 +48,26 @@ def read_digest(columns: Mapping[str, np.ndarray]) -> str | None:
     return digests[0] or None
 
 
-def write_at(path: Path, size: int, text: bytes = b"", sync: bool = False) -> int:
-    """Keep the file's first `size` bytes, and put `text` after them. Returns its new size."""
-    with naming(path), path.open("ab") as file:
-        if file.tell() < size:
+def write_at(path: Path, start: int, text: bytes = b"", sync: bool = False) -> int:
+    """Put `text` at byte `start`, over any earlier try at it. Returns the byte where it ends."""
+    with naming(path), open(os.open(path, os.O_RDWR | os.O_CREAT | BINARY, 0o600), "r+b") as file:
+        if (size := file.seek(0, os.SEEK_END)) < start:
             raise ValueError(
-                f"{path}: expected the {size:,} bytes that the ledger wrote, got "
-                f"{file.tell():,}; put the log back, or to go on without its lost lines, "
+                f"{path}: expected the {start:,} bytes that the ledger wrote, got "
+                f"{size:,}; put the log back, or to go on without its lost lines, "
                 "call Ledger.load(folder, short_log=True)"
             )
-        if file.tell() > size:
-            file.truncate(size)
+        file.seek(start)
         file.write(text)
         if sync:
             file.flush()
             os.fsync(file.fileno())
-    return size + len(text)
+    return start + len(text)
 
 
-def whole_lines(path: Path) -> int:
-    """The bytes up to the end of the file's last whole line; 0 if there is no file."""
-    if not path.exists():
-        return 0
-    with path.open("rb") as file:
-        return sum(len(line) for line in file if line.endswith(b"\n"))
+def whole_lines(path: Path, start: int = 0) -> Iterator[bytes]:
+    """The lines from byte `start` on, without a torn last one; none if there is no file."""
+    if path.exists():
+        with path.open("rb") as file:
+            file.seek(start)
+            yield from (line for line in file if line.endswith(b"\n"))

@@ -1,56 +1,60 @@
 """Join rewards that come late to the decisions that earned them."""
 
-import json
-import logging
 import math
+import os
 import secrets
-import time
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+import weakref
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from numbers import Integral
 from os import PathLike
 from pathlib import Path
 from threading import RLock
 from typing import Any, Self
 
-import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from torchcb import saving
 from torchcb.agents import Agent
-from torchcb.core import Context, Decision
+from torchcb.core import Decision
 from torchcb.core.checks import as_tensor, check_count, check_finite, check_number, check_shape
-from torchcb.core.files import keep_previous, locking, remove_abandoned
-from torchcb.core.inputs import build_context, check_context
-from torchcb.logs import journal
-from torchcb.logs.pending import Pending
+from torchcb.core.files import locking, remove_abandoned
+from torchcb.core.memory import check_memory
+from torchcb.logs import database, forking, journal, migration
+from torchcb.logs.clock import Clock
+from torchcb.logs.pending import Row, pack
+from torchcb.logs.recovery import recover_tail
+from torchcb.logs.replay import CHECKPOINT, LOG, PREVIOUS, Replay, sync_folder
+from torchcb.logs.store import State, Store
 
-CHECKPOINT, PREVIOUS, LOG = "checkpoint.pt", "previous.pt", "log.jsonl"
+DATABASE = "ledger.sqlite"
 SETTINGS = ("window", "default", "hold", "capacity", "checkpoint_every")
 #: The most decisions that are unpacked and learned from at once.
 BATCH = 4096
+#: About how many bytes the database adds to a decision, with its id and its reward.
+OVERHEAD = 150
 
 
 class Ledger:
     """Hands out an agent's decisions under ids, and has it learn from each exactly once.
 
-    Time is the number `now`, in any unit. The ledger's clock is the largest `now` so far, and
-    every call first settles the decisions whose windows have closed. Threads may share a ledger.
+    With a folder, what `act` or `reward` has returned for survives a kill or a power cut.
+
+    Time is the number `now`: by default the wall clock, in seconds, or else your own, in any unit.
+    The ledger's clock is the largest `now` so far, and every call first settles the decisions whose
+    windows have closed. Threads may share a ledger; a forked process may not.
 
     Args:
         agent: Acts and learns.
         window: How long a decision waits for its reward.
-        folder: Where the log and the checkpoint go. Without one, nothing is written.
+        folder: Where the database, the log and the checkpoint go. Without one, nothing is written.
         default: The reward of a decision that gets none in its window.
         hold: Learn from a reward only once its window closes. Otherwise clicks are learned at
             once and silences a window later, which flatters whatever was played of late.
         capacity: The most pending decisions. Beyond it, `act` refuses.
-        checkpoint_every: Seconds of wall-clock time between checkpoints; 0 for one each call.
-
-    Attributes:
-        counts: The decisions "rewarded" and "defaulted"; those of them that the agent "refused"
-            to learn from; and the rewards "ignored" as repeats, too late or unknown.
+        checkpoint_every: Seconds of wall-clock time between checkpoints of the agent; 0 for one
+            each call. Loading replays what came after the last.
     """
 
     def __init__(
@@ -63,30 +67,17 @@ class Ledger:
         capacity: int = 1_000_000,
         checkpoint_every: float = 30.0,
     ) -> None:
-        if not isinstance(agent, Agent):
-            raise ValueError(f"agent: expected a torchcb.Agent, got {type(agent).__name__}")
-        self.agent, self.hold = agent, bool(hold)
-        self.window = check_number("window", window, above=True)
-        self.default = check_number("default", default, -math.inf)
-        self.capacity = check_count("capacity", capacity)
-        self.checkpoint_every = check_number("checkpoint_every", checkpoint_every)
-        self.counts = dict.fromkeys(("rewarded", "defaulted", "refused", "ignored"), 0)
-        self.clock, self.folder = -math.inf, None if folder is None else Path(folder).expanduser()
-        self._pending = Pending()
-        self._held: dict[str, float] = {}
-        self._logged = 0
-        self._mutex, self._stopped, self._saved = RLock(), "", time.monotonic()
-        self._claim = ExitStack()
-        if self.folder is not None:
-            self.folder.mkdir(parents=True, exist_ok=True)
-            with _claim(self.folder) as claim:
-                log = self.folder / LOG  # a start that failed leaves an empty one
-                if (self.folder / CHECKPOINT).exists() or (log.exists() and log.stat().st_size):
-                    raise ValueError(
-                        f"folder: {folder} is in use; to continue it, call Ledger.load"
-                    )
-                self.save()
-                self._claim = claim.pop_all()
+        _check_agent(agent)
+        self._configure(window, default, hold, capacity, checkpoint_every)
+        path = None if folder is None else Path(folder).expanduser()
+        if path is not None:
+            _make_folder(path)
+        with self._opening(path) as claim:
+            if (path is not None and _has_files(path)) or self._connect(claim).has_decisions():
+                raise ValueError(f"folder: {folder} is in use; to continue it, call Ledger.load")
+            with self._store.creating(State(secrets.token_hex(16))):
+                self._replay = Replay(self._store, agent, path)
+            self._checkpoint()
 
     @classmethod
     def load(
@@ -97,33 +88,53 @@ class Ledger:
         short_log: bool = False,
         **own: Any,
     ) -> Self:
-        """Put the agent, the ledger and the log back as they were at the last checkpoint.
+        """Continue from the last call that returned, however the ledger was stopped.
 
-        `module` and `own` are as for `torchcb.load`. A log that has lost lines since then is
-        refused, unless `short_log`: then it goes on from its last whole line.
+        `module` and `own` are as for `torchcb.load`; a new `seed` or exploration setting is kept
+        for later loads. A log that has lost lines is refused, unless `short_log`: then it goes on
+        from its last whole line.
         """
         folder = Path(folder).expanduser()
         if not (folder / CHECKPOINT).is_file():
             raise ValueError(f"folder: there is no ledger in {folder}")
-        with _claim(folder) as claim:
-            saved = saving.read(folder / CHECKPOINT, folder / PREVIOUS)
-            if "ledger" not in saved:
-                raise ValueError(f"folder: {folder} holds an agent, but no ledger")
-            agent = saving.rebuild(saved, folder / CHECKPOINT, module, own)
-            ledger = cls(agent, **saved["settings"])
-            ledger.load_state_dict(saved["ledger"])
-            ledger.folder = folder
-            remove_abandoned(folder, CHECKPOINT, locked=True)
-            if short_log:
-                ledger._logged = min(ledger._logged, journal.whole_lines(folder / LOG))
-                ledger.save()
-            journal.write_at(folder / LOG, ledger._logged)
-            ledger._claim = claim.pop_all()
+        ledger = cls.__new__(cls)
+        with ledger._opening(folder) as claim:
+            saved = _read_checkpoint(folder)
+            ledger._configure(**saved["settings"])
+            ledger._connect(claim)
+            ledger._resume(folder, saved, module, own, short_log)
         return ledger
+
+    @property
+    def agent(self) -> Agent:
+        """The agent that acts and learns."""
+        return self._replay.agent
+
+    @agent.setter
+    def agent(self, agent: Agent) -> None:
+        _check_agent(agent)
+        with self._running():
+            self._replay.replace(agent)
+
+    @property
+    def clock(self) -> float:
+        """The largest `now` so far."""
+        return self._store.state.clock.time
+
+    @property
+    def counts(self) -> dict[str, int]:
+        """How many decisions and rewards met each end.
+
+        The decisions "rewarded" and "defaulted"; those of them that the agent "refused" to learn
+        from; and the rewards "ignored" as repeats, too late or unknown.
+        """
+        state = self._store.state
+        settled = {"rewarded": state.rewarded, "defaulted": state.defaulted}
+        return settled | {"refused": self._replay.refused, "ignored": state.ignored}
 
     def __len__(self) -> int:
         """The number of pending decisions."""
-        return len(self._pending)
+        return self._store.state.pending
 
     def __enter__(self) -> Self:
         return self
@@ -141,36 +152,37 @@ class Ledger:
         mask: Any = None,
         choices: Any = None,
         *,
-        now: float,
+        now: float | None = None,
         ids: Any = None,
     ) -> tuple[list[str], Decision]:
         """Decide as `Agent.act` does. Returns an id for each round, and the decision.
 
         Your own `ids` are texts or whole numbers, which you must never use twice.
         """
-        parts = x, action_features, mask, choices
-        if not isinstance(context := x, Context):
-            context = build_context(*parts, first_round=0, device=self.agent.device)
-        check_context(context, self.agent.spec)
-        size = len(context)
-        ids = _new_ids(size) if ids is None else _as_ids(ids)
-        with self._running():
-            self._check_new(ids, size)
-            self._pass_time(now)
+        with self._call():
+            context = self.agent.as_context(x, action_features, mask, choices)
+            size, store = len(context), self._store
+            ids = _new_ids(store.state.decisions, size) if ids is None else self._unused(ids, size)
+            clock = self._pass_time(now)
             if len(self) + size > self.capacity:
                 raise ValueError(
                     f"capacity: expected at most {self.capacity:,} pending decisions, got "
                     f"{len(self):,} and {size:,} more; raise it, or shorten the window"
                 )
-            self._pending.add(ids, decision := self.agent.act(*parts), self.clock)
-            try:
-                self._save_if_due()
-            except BaseException:  # nobody will play these, so they must not earn the default
-                self._pending.remove(ids)
-                raise
+            layout, records = pack(decision := self.agent.act(context))
+            if self.folder is None:
+                count, advice = len(self) + size, "shorten the window, or give the ledger a folder"
+                needed = count * (len(records[0]) + OVERHEAD)
+                check_memory("ledger", f"{count:,} pending decisions", needed, advice)
+            with store.transaction() as state:
+                state.clock = clock
+                pairs = zip(ids, records, strict=True)
+                store.add([Row(id, clock.time, layout, record) for id, record in pairs])
+                store.record(layout, records)
+            self._replay.acted(records)
         return ids, decision
 
-    def reward(self, ids: Any, reward: Any, *, now: float) -> list[bool]:
+    def reward(self, ids: Any, reward: Any, *, now: float | None = None) -> list[bool]:
         """Take the reward of one id, or of each of many. Returns whether each one counts.
 
         Only a decision's first reward counts, and only before its window closes.
@@ -178,136 +190,221 @@ class Ledger:
         ids, rewards = _as_ids(ids), torch.atleast_1d(as_tensor("reward", reward, "cpu").double())
         check_shape("reward", rewards, (len(ids),))
         check_finite("reward", rewards)
-        with self._running():
-            self._pass_time(now)
-            counted = []
-            for id, value in zip(ids, rewards.tolist(), strict=True):
-                counted.append(first := id in self._pending and id not in self._held)
-                if first:
-                    self._held[id] = value
-            self.counts["ignored"] += counted.count(False)
-            if not self.hold:
-                self._settle([id for id, first in zip(ids, counted, strict=True) if first])
-            self._save_if_due()
+        with self._call():
+            clock, store = self._pass_time(now), self._store
+            with store.transaction() as state:
+                counted = list(map(store.reward, ids, rewards.tolist()))
+                state.clock = clock
+                state.ignored += counted.count(False)
+                if not self.hold:
+                    paid = (store.find(id) for id, first in zip(ids, counted, strict=True) if first)
+                    store.settle(list(filter(None, paid)), self.default)
         return counted
 
-    def advance(self, now: float) -> None:
+    def advance(self, now: float | None = None) -> None:
         """Let time pass, with no decision and no reward."""
-        with self._running():
-            self._pass_time(now)
-            self._save_if_due()
+        with self._call():
+            clock = self._pass_time(now)
+            with self._store.transaction() as state:
+                state.clock = clock
+
+    def set_clock(self, now: float | None = None) -> None:
+        """Make the clock show `now`, however far ahead or back that is, with no time passing.
+
+        The times of pending decisions move with it, so each keeps the rest of its window.
+        """
+        with self._call(), self._store.transaction():
+            self._store.set_clock(Clock.at(now))
 
     def save(self) -> None:
-        """Write a checkpoint now. A crash loses nothing that came before it."""
+        """Write a checkpoint now, so that `checkpoint.pt` holds the agent as it is."""
         with self._running():
             if self.folder is None:
                 raise ValueError("folder: this ledger has none to save in")
-            journal.write_at(self.folder / LOG, self._logged, sync=True)
-            settings = {name: getattr(self, name) for name in SETTINGS}
-            keep_previous(path := self.folder / CHECKPOINT, self.folder / PREVIOUS)
-            saving.write(path, self.agent, settings=settings, ledger=self.state_dict())
-            self._saved = time.monotonic()
+            self._replay.catch_up()
+            self._checkpoint()
 
     def close(self) -> None:
         """Write a checkpoint, and let go of the folder. Pending decisions stay pending.
 
         If the checkpoint cannot be written, the ledger stays open for another try.
         """
-        with self._mutex:
-            if self.folder is not None and not self._stopped:
-                self.save()
-            self._release()
+        if os.getpid() == self._process:
+            with self._mutex:
+                if self.folder is not None and self._close.alive and not self._replay.torn:
+                    self.save()
+                self._release()
 
-    def state_dict(self) -> dict[str, Any]:
-        """All but the agent, which has its own."""
-        rewards = torch.from_numpy(np.fromiter(self._held.values(), np.float64, len(self._held)))
-        return {
-            "clock": self.clock,
-            "logged": self._logged,
-            "counts": dict(self.counts),
-            "pending": self._pending.state_dict(),
-            "held": json.dumps(list(self._held)),
-            "rewards": rewards,
-        }
+    def _configure(
+        self, window: float, default: float, hold: bool, capacity: int, checkpoint_every: float
+    ) -> None:
+        self.window, self.hold = check_number("window", window, above=True), bool(hold)
+        self.default = check_number("default", default, -math.inf)
+        self.capacity = check_count("capacity", capacity)
+        self.checkpoint_every = check_number("checkpoint_every", checkpoint_every)
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self._pending.load_state_dict(state["pending"])
-        self._held, self.counts = json.loads(state["held"]), dict(state["counts"])
-        if "rewards" in state:  # format 1 has them beside their ids, in "held"
-            self._held = dict(zip(self._held, state["rewards"].tolist(), strict=True))
-        self.clock, self._logged = state["clock"], state["logged"]
+    @contextmanager
+    def _opening(self, folder: Path | None) -> Iterator[ExitStack]:
+        """Take the folder. Yields what `close` lets go of, as does a block that raises."""
+        self.folder, self._process, self._mutex = folder, os.getpid(), RLock()
+        self._overdue, self._path = False, folder and folder / DATABASE
+        forking.guard(self)
+        with ExitStack() as claim, database.explaining(self._path):
+            if folder is not None:
+                claim.enter_context(locking(folder, f"folder: another ledger is open in {folder}"))
+            yield claim
+            self._close = weakref.finalize(self, claim.pop_all().close)
+            self._close.atexit = False  # a user's own exit handler may still call the ledger
+
+    def _connect(self, claim: ExitStack) -> Store:
+        self._store = Store(self._path)
+        claim.callback(self._store.connection.close)
+        return self._store
+
+    def _resume(
+        self,
+        folder: Path,
+        saved: dict[str, Any],
+        module: nn.Module | None,
+        own: dict[str, Any],
+        short_log: bool,
+    ) -> None:
+        path, log, store = folder / CHECKPOINT, folder / LOG, self._store
+        # Events are replayed by the agent that they came from, and then its settings change.
+        parts = {name: part for name, part in own.items() if not _is_change(name, saved["recipe"])}
+        agent = saving.rebuild(saved, path, module, parts)
+        place = _find_place(saved["ledger"], store, path)
+        remove_abandoned(folder, CHECKPOINT, locked=True)
+        if short_log:
+            with store.transaction() as state:
+                state.log_size = min(state.log_size, sum(map(len, journal.whole_lines(log))))
+        journal.write_at(log, store.state.log_size)
+        self._replay = Replay(store, agent, folder, place["applied"], place["refused"])
+        self._replay.catch_up()
+        recover_tail(self._replay, log, self._settings())
+        if len(parts) < len(own) or migration.is_old(saved["ledger"]):
+            self._checkpoint()
+            self._replay.replace(saving.rebuild(saving.read(path), path, module, own))
+            self._checkpoint()
 
     def _release(self) -> None:
-        with self._mutex:
-            self._claim.close()
-            self._stopped = "is closed"
+        if os.getpid() == self._process:
+            with self._mutex:
+                self._close()
 
     @contextmanager
     def _running(self) -> Iterator[None]:
-        with self._mutex:
-            if self._stopped:
-                raise ValueError(f"ledger: it {self._stopped}; to continue, call Ledger.load")
+        if os.getpid() != self._process:  # checked first, since the mutex may have been held
+            raise ValueError(
+                f"ledger: process {self._process} opened it, and this is a forked child "
+                f"({os.getpid()}); open a ledger after the fork, with a folder for each process"
+            )
+        with self._mutex, database.explaining(self._path):
+            if not self._close.alive or self._replay.torn:
+                why = (
+                    "was interrupted while the agent learned" if self._close.alive else "is closed"
+                )
+                raise ValueError(f"ledger: it {why}; to continue, call Ledger.load")
             yield
 
-    def _pass_time(self, now: float) -> None:
-        """Settle the decisions whose windows have closed."""
-        self.clock = max(self.clock, check_number("now", now, -math.inf))
-        while due := self._pending.older(self.window, self.clock, BATCH):
-            self._settle(due)
+    @contextmanager
+    def _call(self) -> Iterator[None]:
+        """A call that ends with a commit. It raises a disk's error only before that commit."""
+        with self._running():
+            replay = self._replay
+            replay.catch_up()
+            if self._overdue or replay.has_diverged():
+                self._checkpoint()
+            yield
+            # Whatever fails here is tried again by the next call, before it changes anything.
+            with suppress(OSError):
+                replay.catch_up()
+            self._overdue = replay.is_due(self.checkpoint_every if self.folder else 0)
+            if self._overdue:
+                with suppress(OSError, ValueError):
+                    self._checkpoint()
 
-    def _save_if_due(self) -> None:
-        if self.folder and time.monotonic() - self._saved >= self.checkpoint_every:
-            self.save()
+    def _settings(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in SETTINGS}
 
-    def _settle(self, ids: Sequence[str]) -> None:
-        """Log these decisions, learn from them and forget them."""
-        for batch, times, decision in self._pending.batches(ids):
-            values = [self._held.get(id, self.default) for id in batch]
-            reward, logged = torch.tensor(values, dtype=torch.float64, device="cpu"), 0
-            if self.folder is not None:
-                text = journal.lines(batch, times, decision, reward, self.agent.schema)
-                logged = journal.write_at(self.folder / LOG, self._logged, text)
-            # If this is cut short the agent may have learned in part, and must not be saved.
-            self._stopped = "was interrupted while the agent learned"
-            self._learn(decision, reward)
-            self._pending.remove(batch)
-            rewarded = sum(self._held.pop(id, None) is not None for id in batch)
-            self.counts["rewarded"] += rewarded
-            self.counts["defaulted"] += len(batch) - rewarded
-            self._logged, self._stopped = logged, ""
+    def _checkpoint(self) -> None:
+        self._replay.checkpoint(self._settings())
+        self._overdue = False
 
-    def _learn(self, decision: Decision, reward: Tensor) -> None:
-        """Learn from every row that the agent accepts, so that one bad row cannot block all."""
-        try:
-            self.agent.learn(decision, reward)
-        except ValueError as error:
-            if half := len(decision) // 2:
-                for rows in (slice(half), slice(half, None)):
-                    self._learn(decision[rows], reward[rows])
-            else:
-                self.counts["refused"] += 1
-                logging.getLogger(__name__).warning("The agent refused a decision. %s", error)
+    def _pass_time(self, now: float | None) -> Clock:
+        """Settle the decisions whose windows have closed. Returns the clock, for the commit."""
+        store = self._store
+        clock = store.state.clock.moved(now, self.window, in_use=store.state.decisions > 0)
+        while due := store.due(self.window, clock.time, BATCH):
+            with store.transaction() as state:
+                state.clock = clock
+                store.settle(due, self.default)
+            self._replay.catch_up()
+        return clock
 
-    def _check_new(self, ids: Sequence[str], size: int) -> None:
-        if len(ids) != size:
+    def _unused(self, given: Any, size: int) -> list[str]:
+        if len(ids := _as_ids(given)) != size:
             raise ValueError(f"ids: expected one for each of {size} rounds, got {len(ids)}")
         seen: set[str] = set()
         for id in ids:
-            if id in seen or id in self._pending:
+            if id in seen or self._store.find(id):
                 raise ValueError(f"ids: expected new ones, got {id!r} again")
             seen.add(id)
+        return ids
 
 
-def _claim(folder: Path) -> ExitStack:
-    """The folder's lock, which a `with` block lets go of unless it is popped."""
-    claim = ExitStack()
-    claim.enter_context(locking(folder, f"folder: another ledger is open in {folder}"))
-    return claim
+def _check_agent(agent: Any) -> None:
+    if not isinstance(agent, Agent):
+        raise ValueError(f"agent: expected a torchcb.Agent, got {type(agent).__name__}")
 
 
-def _new_ids(count: int) -> list[str]:
-    """Ids that no seed or count decides, since a restart or a twin server would repeat those."""
-    token = secrets.token_hex(8)
+def _make_folder(folder: Path) -> None:
+    missing = [path for path in (folder, *folder.parents) if not path.exists()]
+    folder.mkdir(parents=True, exist_ok=True)
+    for path in missing:
+        sync_folder(path.parent)
+
+
+def _has_files(folder: Path) -> bool:
+    """A start that failed leaves an empty log and empty tables, which do not count."""
+    log = folder / LOG
+    return (folder / CHECKPOINT).exists() or (log.exists() and log.stat().st_size > 0)
+
+
+def _read_checkpoint(folder: Path) -> dict[str, Any]:
+    saved = saving.read(folder / CHECKPOINT, folder / PREVIOUS)
+    if "ledger" not in saved:
+        raise ValueError(f"folder: {folder} holds an agent, but no ledger")
+    if not (migration.is_old(saved["ledger"]) or (folder / DATABASE).exists()):
+        raise ValueError(f"folder: {folder} lacks its {DATABASE}; put it back")
+    return saved
+
+
+def _is_change(name: str, recipe: dict[str, Any]) -> bool:
+    """Whether this argument of `load` replaces a saved setting, and is not a part to pass again."""
+    saved = recipe["settings"].get(name)
+    return name in {"seed", *saving.EXPLORATION} and not isinstance(saved, dict)
+
+
+def _find_place(ledger: dict[str, Any], store: Store, path: Path) -> dict[str, Any]:
+    """Open the store, and check that its events go on from where this checkpoint stopped."""
+    old = migration.is_old(ledger)
+    if not store.open():
+        if not old:
+            raise ValueError(f"folder: {store.path} is empty; put the original back")
+        migration.migrate(ledger, store, path.stat().st_mtime)
+    place, state = migration.place(ledger) if old else ledger, store.state
+    if place["identity"] != state.identity or not state.trimmed <= place["applied"] <= state.events:
+        raise ValueError(
+            f"folder: {path} and {DATABASE} come from different ledgers or times; restore the "
+            f"whole folder, with {DATABASE}-wal if it had one"
+        )
+    return place
+
+
+def _new_ids(first: int, count: int) -> list[str]:
+    """Random, so that no twin server repeats them, and in order, which keeps their index cheap."""
+    token = f"{first:010x}{secrets.token_hex(8)}"
     return [f"{token}-{row}" for row in range(count)]
 
 
