@@ -39,7 +39,7 @@ def measure(pending: int, batch: int, uuids: bool, steps: int, parent: str | Non
             for now in range(min(steps, pending // batch)):
                 step(ledger, batch, now, uuids)
             while len(ledger) < pending:
-                step(ledger, min(1000, pending - len(ledger)), now := now + 1, uuids)
+                step(ledger, min(10_000, pending - len(ledger)), now := now + 1, uuids)
             ledger.save()
             ledger.save()
             seconds = 0.0

@@ -139,7 +139,21 @@ def test_frames_and_dicts_go_by_name():
 
 
 def test_ids_stay_the_text_that_they_were(tmp_path):
-    ids = ["007", "7", "7.0", "1e3", "", "a", "A", "a\0b", "a\0c", "\ud800", "é'\"\n;--"]
+    ids = [
+        "007",
+        "7",
+        "7.0",
+        "1e3",
+        "",
+        "a",
+        "A",
+        "a\0b",
+        "a\0c",
+        "\ud800",
+        '},{"id":',
+        "},{",
+        "é'\"\n;--",
+    ]
     with ledger_in(tmp_path) as ledger:
         ledger.act(X[: len(ids)], now=0, ids=ids)
     with Ledger.load(tmp_path) as ledger:

@@ -105,6 +105,15 @@ def test_calls_that_a_full_database_refused_can_be_repeated(tmp_path, hold):
         assert_same(again.agent, ledger.agent)
 
 
+def test_a_full_database_is_named_as_a_full_disk(tmp_path):
+    with opened(tmp_path) as ledger:
+        ledger._store.connection.execute("PRAGMA max_page_count = 1")  # as many as it has now
+        with pytest.raises(OSError, match=r"disk is full.*ledger\.sqlite") as failure:
+            ledger.act(X, now=11)
+    assert failure.value.errno == errno.ENOSPC
+    assert_opens(tmp_path)
+
+
 def test_a_checkpoint_that_fails_after_a_commit_is_reported_by_the_next_call(tmp_path, monkeypatch):
     with opened(tmp_path, checkpoint_every=0) as ledger:
         with monkeypatch.context() as patch:
@@ -120,7 +129,7 @@ def test_a_block_that_ends_on_a_full_disk_frees_the_folder_which_opens_as_it_is(
     ledger = opened(tmp_path)
     ledger.advance(20)
     with files_limited_to(5000):
-        with pytest.raises(OSError, match=r"too large.*checkpoint\.pt"), ledger:
+        with pytest.raises(OSError, match=r"ledger\.sqlite"), ledger:
             pass
         ledger = Ledger.load(tmp_path)
     ledger.close()
@@ -191,13 +200,40 @@ def test_events_are_deleted_only_after_the_log_the_checkpoint_and_its_name_are_s
 ):
     with opened(tmp_path) as ledger:
         connection, order = ledger._store.connection, []
-        assert connection.execute("PRAGMA synchronous").fetchone() == (2,)  # FULL
         assert connection.execute("PRAGMA journal_mode").fetchone() == ("wal",)
+        ledger.advance(20)
         connection.set_trace_callback(lambda query: order.append(query.split()[0]))
         monkeypatch.setattr(os, "fsync", lambda file: order.append(os.fstat(file).st_ino))
         ledger.save()
-        inodes = [(tmp_path / name).stat().st_ino for name in ("log.jsonl", "checkpoint.pt", ".")]
-        assert order == [*inodes, "BEGIN", "DELETE", "UPDATE", "COMMIT"]
+        log, *rest = [
+            (tmp_path / name).stat().st_ino for name in ("log.jsonl", "checkpoint.pt", ".")
+        ]
+        steps = [step for step in order if step not in ("PRAGMA", "BEGIN", "UPDATE")]
+        assert steps == [log, "COMMIT", *rest, "DELETE", "COMMIT"]
+
+
+def test_each_call_ends_with_a_synced_commit(tmp_path):
+    with opened(tmp_path) as ledger:
+        connection = ledger._store.connection
+        for call in (
+            lambda: ledger.act(X, now=20, ids=range(200)),
+            lambda: ledger.reward(0, 1, now=21),
+            lambda: ledger.advance(30),
+        ):
+            call()
+            assert connection.execute("PRAGMA synchronous").fetchone() == (2,)  # FULL
+
+
+@pytest.mark.parametrize("hole", [False, True])
+def test_a_power_cut_that_keeps_lines_but_not_their_commit_doubles_none(tmp_path, hole):
+    with opened(tmp_path / "live") as ledger:
+        log = killed(tmp_path / "live") / "log.jsonl"
+        ledger.advance(20)
+    whole = (tmp_path / "live" / "log.jsonl").read_bytes()
+    log.write_bytes(whole[:-300] + bytes(20) + whole[-280:] if hole else whole)
+    with Ledger.load(log.parent) as again:
+        again.advance(20)
+    assert (log.read_bytes(), again.counts, again.agent.learned) == (whole, ledger.counts, 5)
 
 
 def test_a_restart_repeats_no_round_and_no_draw(tmp_path):

@@ -3,6 +3,7 @@
 import json
 import os
 from collections.abc import Iterator, Mapping, Sequence
+from itertools import takewhile
 from pathlib import Path
 
 import numpy as np
@@ -32,9 +33,10 @@ def lines(
     columns = {"id": ids, "time": times, MARK: [FORMAT] * len(ids)}
     columns[DIGEST] = [schema.digest if schema else ""] * len(ids)
     columns |= {name: part.tolist() for name, part in tensors.items() if not name.startswith(EXTRA)}
-    encode = json.JSONEncoder(separators=(",", ":")).encode
-    rows = (dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True))
-    return "".join(encode(row) + "\n" for row in rows).encode()
+    rows = [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
+    # One call is faster than one a row. Within a text, these quotation marks would be escaped.
+    text = json.dumps(rows, separators=(",", ":"), check_circular=False)
+    return (text[1:-1].replace('},{"id":', '}\n{"id":') + "\n").encode()
 
 
 def read_digest(columns: Mapping[str, np.ndarray]) -> str | None:
@@ -66,8 +68,8 @@ def write_at(path: Path, start: int, text: bytes = b"", sync: bool = False) -> i
 
 
 def whole_lines(path: Path, start: int = 0) -> Iterator[bytes]:
-    """The lines from byte `start` on, without a torn last one; none if there is no file."""
+    """The lines from byte `start` on, up to a torn one or a hole that a power cut left."""
     if path.exists():
         with path.open("rb") as file:
             file.seek(start)
-            yield from (line for line in file if line.endswith(b"\n"))
+            yield from takewhile(lambda line: line.endswith(b"\n") and b"\0" not in line, file)

@@ -6,6 +6,7 @@ import secrets
 import weakref
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from itertools import compress
 from numbers import Integral
 from os import PathLike
 from pathlib import Path
@@ -23,7 +24,7 @@ from torchcb.core.files import locking, remove_abandoned
 from torchcb.core.memory import check_memory
 from torchcb.logs import database, forking, journal, migration
 from torchcb.logs.clock import Clock
-from torchcb.logs.pending import Row, pack
+from torchcb.logs.pending import Batch, pack
 from torchcb.logs.recovery import recover_tail
 from torchcb.logs.replay import CHECKPOINT, LOG, PREVIOUS, Replay, sync_folder
 from torchcb.logs.store import State, Store
@@ -176,8 +177,7 @@ class Ledger:
                 check_memory("ledger", f"{count:,} pending decisions", needed, advice)
             with store.transaction() as state:
                 state.clock = clock
-                pairs = zip(ids, records, strict=True)
-                store.add([Row(id, clock.time, layout, record) for id, record in pairs])
+                store.add(Batch(layout, ids, [clock.time] * size, records, [None] * size))
                 store.record(layout, records)
             self._replay.acted(records)
         return ids, decision
@@ -197,8 +197,7 @@ class Ledger:
                 state.clock = clock
                 state.ignored += counted.count(False)
                 if not self.hold:
-                    paid = (store.find(id) for id, first in zip(ids, counted, strict=True) if first)
-                    store.settle(list(filter(None, paid)), self.default)
+                    store.settle(store.take(compress(ids, counted)), self.default)
         return counted
 
     def advance(self, now: float | None = None) -> None:
@@ -335,10 +334,10 @@ class Ledger:
         """Settle the decisions whose windows have closed. Returns the clock, for the commit."""
         store = self._store
         clock = store.state.clock.moved(now, self.window, in_use=store.state.decisions > 0)
-        while due := store.due(self.window, clock.time, BATCH):
-            with store.transaction() as state:
-                state.clock = clock
-                store.settle(due, self.default)
+        while store.has_due(self.window, clock.time):
+            # The call's own commit syncs this too, and all that it holds could be derived again.
+            with store.transaction(sync=False):
+                store.settle(store.take_due(self.window, clock.time, BATCH), self.default)
             self._replay.catch_up()
         return clock
 
@@ -347,7 +346,7 @@ class Ledger:
             raise ValueError(f"ids: expected one for each of {size} rounds, got {len(ids)}")
         seen: set[str] = set()
         for id in ids:
-            if id in seen or self._store.find(id):
+            if id in seen or id in self._store:
                 raise ValueError(f"ids: expected new ones, got {id!r} again")
             seen.add(id)
         return ids

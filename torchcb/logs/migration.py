@@ -12,7 +12,7 @@ from itertools import islice
 from typing import Any
 
 from torchcb.logs.clock import Clock
-from torchcb.logs.pending import Row, record_type
+from torchcb.logs.pending import Batch, joined, record_type
 from torchcb.logs.store import State, Store
 
 #: In format 2, a row starts with its time and the index of its layout.
@@ -40,10 +40,11 @@ def migrate(ledger: Mapping[str, Any], store: Store, saved_at: float) -> None:
     with store.creating(state):
         rows = _rows(ledger)
         while part := list(islice(rows, 10_000)):
-            store.add(part)
+            for batch in joined(part):
+                store.add(batch)
 
 
-def _rows(ledger: Mapping[str, Any]) -> Iterator[Row]:
+def _rows(ledger: Mapping[str, Any]) -> Iterator[Batch]:
     pending, held = ledger["pending"], json.loads(ledger["held"])
     packed = io.BytesIO(pending["rows"].numpy().data)
     if "index" in pending:  # format 1 has the heads in a text, and the rewards beside their ids
@@ -55,4 +56,4 @@ def _rows(ledger: Mapping[str, Any]) -> Iterator[Row]:
         heads = (HEAD.unpack(packed.read(HEAD.size)) for _ in ids)
     for id, (time, kind) in zip(ids, heads, strict=True):
         record = packed.read(record_type(layouts[kind]).itemsize)
-        yield Row(id, time, layouts[kind], record, held.get(id))
+        yield Batch(layouts[kind], [id], [time], [record], [held.get(id)])

@@ -1,8 +1,9 @@
 """Decisions that wait for their rewards, each packed into a few bytes of its own."""
 
 import json
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import lru_cache
+from itertools import chain, groupby
 from typing import NamedTuple
 
 import numpy as np
@@ -14,19 +15,19 @@ from torchcb.core import Context, Decision
 EXTRA = "extras."
 
 
-class Row(NamedTuple):
-    """One decision. Rows may differ in shape, as when K varies.
+class Batch(NamedTuple):
+    """Decisions of one shape. Batches may differ in shape, as when K varies.
 
     Attributes:
-        layout: JSON that lists the name, type and shape of each of the record's fields.
-        reward: None while it has none.
+        layout: JSON that lists the name, type and shape of each of a record's fields.
+        rewards: None for a decision that has none yet.
     """
 
-    id: str
-    time: float
     layout: str
-    record: bytes
-    reward: float | None = None
+    ids: Sequence[str]
+    times: Sequence[float]
+    records: Sequence[bytes]
+    rewards: Sequence[float | None]
 
 
 def to_columns(decision: Decision) -> dict[str, Tensor]:
@@ -42,6 +43,13 @@ def from_columns(columns: Mapping[str, Tensor]) -> Decision:
     extras = {n.removeprefix(EXTRA): parts.pop(n) for n in columns if n.startswith(EXTRA)}
     action, propensity, probs = parts.pop("action"), parts.pop("propensity"), parts.pop("probs")
     return Decision(Context(**parts), action, propensity, probs, extras)
+
+
+def joined(batches: Iterable[Batch]) -> Iterator[Batch]:
+    """Each run of batches with one layout, as one."""
+    for layout, run in groupby(batches, lambda batch: batch.layout):
+        _, *columns = zip(*run, strict=True)
+        yield Batch(layout, *(list(chain.from_iterable(column)) for column in columns))
 
 
 def pack(decision: Decision) -> tuple[str, list[bytes]]:

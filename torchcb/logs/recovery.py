@@ -1,6 +1,7 @@
 """The end of a log on loading: a torn line, and lines that the database does not know.
 
-An old ledger's log runs on beyond its checkpoint, and so can that of a folder copied while in use.
+An old ledger's log runs on beyond its checkpoint. A power cut in the middle of a call can leave
+the log ahead of the database too, and so can copying a folder that is in use.
 """
 
 import copy
@@ -15,7 +16,7 @@ import torch
 
 from torchcb.agents import Agent
 from torchcb.logs import journal
-from torchcb.logs.pending import Row, from_columns, pack, unpack
+from torchcb.logs.pending import Batch, from_columns, joined, pack, unpack
 from torchcb.logs.replay import Replay
 
 NOT_DECISION = ("id", "time", "reward", journal.MARK, journal.DIGEST)
@@ -39,7 +40,7 @@ def recover_tail(replay: Replay, log: Path, settings: dict[str, Any]) -> None:
 
 
 def _settle(
-    replay: Replay, logged: list[tuple[Row, int]], size: int, settings: dict[str, Any]
+    replay: Replay, logged: list[tuple[Batch, int]], size: int, settings: dict[str, Any]
 ) -> None:
     agent, store, default = replay.agent, replay.store, settings["default"]
     if (rounds := 1 + max(round for _, round in logged)) > agent.rounds:
@@ -48,32 +49,31 @@ def _settle(
     replay.checkpoint(settings)
     teachable = _learns_from(agent, logged[0][0])
     with store.transaction() as state:
-        rows, seen = [], set()
+        settled = []
         for line, _ in logged:
-            pending = None if line.id in seen else store.find(line.id)
-            seen.add(line.id)
-            paid = line.reward != default or (pending and pending.reward is not None)
-            if pending or teachable:
-                rows.append((pending or line)._replace(reward=line.reward if paid else None))
-        store.settle(rows, default)
+            for batch in store.take(line.ids) or [line] * teachable:
+                defaulted = line.rewards == [default] and (batch is line or None in batch.rewards)
+                settled.append(batch._replace(rewards=[None] if defaulted else line.rewards))
+        store.settle(joined(settled), default)
         state.logged, state.log_size = state.events, replay.log_size + size
     replay.logged, replay.log_size = state.logged, state.log_size
     replay.catch_up()
 
 
-def _parse(line: bytes) -> tuple[Row, int]:
+def _parse(line: bytes) -> tuple[Batch, int]:
     """The decision on a line, and its round."""
     fields = json.loads(line)
     names = [name for name in fields if name not in NOT_DECISION]
     columns = {name: torch.from_numpy(np.array([fields[name]])) for name in names}
-    layout, (record,) = pack(from_columns(columns))
-    return Row(fields["id"], fields["time"], layout, record, fields["reward"]), fields["round"]
+    layout, records = pack(from_columns(columns))
+    batch = Batch(layout, [fields["id"]], [fields["time"]], records, [fields["reward"]])
+    return batch, fields["round"]
 
 
-def _learns_from(agent: Agent, line: Row) -> bool:
+def _learns_from(agent: Agent, line: Batch) -> bool:
     """Whether the agent can learn from a line, which lacks its `extras`. A reduction cannot."""
     try:
-        copy.deepcopy(agent).learn(unpack(line.layout, [line.record]), [line.reward])
+        copy.deepcopy(agent).learn(unpack(line.layout, line.records), line.rewards)
     except KeyError:
         return False
     except ValueError:  # it refuses this row, which says nothing of the others

@@ -89,14 +89,15 @@ class Replay:
             for _ in range(1 + self.has_diverged()):
                 needless = self._write(self.folder, settings) if self.folder else self.applied
             self._expect_agent_as_it_is()
-        with self.store.transaction() as state:
-            state.logged, state.log_size = self.logged, self.log_size
+        with self.store.transaction():
             self.store.trim(min(needless, self.logged))
         self._saved_at, self._backlog = time.monotonic(), 0
 
     def _write(self, folder: Path, settings: dict[str, Any]) -> int:
         """Returns the last event that the previous checkpoint has had."""
         journal.write_at(folder / LOG, self.log_size, sync=True)
+        with self.store.transaction() as state:  # which also syncs every event that the agent had
+            state.logged, state.log_size = self.logged, self.log_size
         keep_previous(path := folder / CHECKPOINT, folder / PREVIOUS)
         place = {"identity": self.store.state.identity, "applied": self.applied}
         saving.write(path, self.agent, settings=settings, ledger=place | {"refused": self.refused})

@@ -1,17 +1,17 @@
 """A ledger's tables: its pending decisions, and the events that its checkpoints may lack."""
 
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, field
-from itertools import groupby, islice, takewhile
-from operator import attrgetter
+from itertools import count, groupby, islice, repeat, takewhile
+from operator import itemgetter
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from torchcb.logs import database
 from torchcb.logs.clock import Clock
-from torchcb.logs.pending import Row
+from torchcb.logs.pending import Batch
 
 #: Kept as SQLite's `user_version`, which is 0 until the tables are made.
 FORMAT = 1
@@ -21,10 +21,7 @@ TABLES = (
     "pending (number INTEGER PRIMARY KEY, id BLOB UNIQUE, time, layout INTEGER, record, reward)",
     "events (number INTEGER PRIMARY KEY, layout TEXT, settled TEXT, records BLOB)",
 )
-ROWS = (
-    "SELECT pending.number, id, time, json, record, reward "
-    "FROM pending CROSS JOIN layouts ON layout = layouts.number"
-)
+ROWS = "SELECT layout, number, id, time, record, reward FROM pending"
 
 
 @dataclass
@@ -101,10 +98,14 @@ class Store:
             yield
 
     @contextmanager
-    def transaction(self) -> Iterator[State]:
-        """When the block ends, all of its changes are on disk. If it raises, none is."""
+    def transaction(self, sync: bool = True) -> Iterator[State]:
+        """When the block ends, all of its changes are on disk. If it raises, none is made.
+
+        Without `sync`, a power cut may undo them, whole, until a later change is synced.
+        """
         with database.explaining(self.path):
             try:
+                self._execute(f"PRAGMA synchronous = {'FULL' if sync else 'NORMAL'}")
                 self._execute("BEGIN")
                 yield self.state
                 text = json.dumps(vars(self.state) | {"clock": vars(self.state.clock)})
@@ -115,34 +116,46 @@ class Store:
                 self.open()
                 raise
 
-    def add(self, rows: Sequence[Row]) -> None:
+    def add(self, batch: Batch) -> None:
         """Make these decisions pending. They are no older than any other."""
-        state = self.state
-        for layout, run in groupby(rows, attrgetter("layout")):
-            kind = self._layout_number(layout)
-            values = [
-                (number, _key(row.id), row.time, kind, row.record, row.reward)
-                for number, row in enumerate(run, state.decisions + 1)
-            ]
-            self.connection.executemany("INSERT INTO pending VALUES (?, ?, ?, ?, ?, ?)", values)
-            state.decisions += len(values)
-            state.pending += len(values)
+        self._execute("INSERT OR IGNORE INTO layouts (json) VALUES (?)", (batch.layout,))
+        query = "SELECT number FROM layouts WHERE json = ?"
+        (kind,), state = self._execute(query, (batch.layout,)).fetchone(), self.state
+        keys, records = map(_key, batch.ids), map(bytearray, batch.records)
+        rows = zip(count(state.decisions + 1), keys, batch.times, repeat(kind), records)
+        self.connection.executemany("INSERT INTO pending VALUES (?, ?, ?, ?, ?, NULL)", rows)
+        state.decisions += len(batch.ids)
+        state.pending += len(batch.ids)
+        for id, reward in zip(batch.ids, batch.rewards, strict=True):
+            if reward is not None:
+                self.reward(id, reward)
 
-    def find(self, id: str) -> Row | None:
-        """The pending decision with this id, if there is one."""
-        found = self._execute(f"{ROWS} WHERE id = ?", (_key(id),)).fetchone()
-        return found and self._row(*found)
+    def __contains__(self, id: str) -> bool:
+        """Whether a decision with this id is pending."""
+        return bool(self._execute("SELECT 1 FROM pending WHERE id = ?", (_key(id),)).fetchone())
 
     def reward(self, id: str, reward: float) -> bool:
         """Give a pending decision its first reward. Returns whether this was one."""
         query = "UPDATE pending SET reward = ? WHERE id = ? AND reward IS NULL"
         return self._execute(query, (reward, _key(id))).rowcount == 1
 
-    def due(self, window: float, now: float, limit: int) -> list[Row]:
-        """The oldest `limit` decisions that have waited for at least `window`."""
-        with closing(self._execute(f"{ROWS} ORDER BY pending.number")) as cursor:
-            rows = (self._row(*found) for found in cursor)
-            return list(islice(takewhile(lambda row: row.time + window <= now, rows), limit))
+    def take(self, ids: Iterable[str]) -> list[Batch]:
+        """Remove those of these different ids that are pending, and return them in this order."""
+        rows = (self._execute(f"{ROWS} WHERE id = ?", (_key(id),)).fetchone() for id in ids)
+        found = list(filter(None, rows))
+        self.connection.executemany("DELETE FROM pending WHERE number = ?", [r[1:2] for r in found])
+        self.state.pending -= len(found)
+        return list(self._batches(found))
+
+    def take_due(self, window: float, now: float, limit: int) -> list[Batch]:
+        """Remove and return the oldest `limit` decisions that have waited for at least `window`."""
+        found = list(islice(self._due(window, now), limit))
+        self._execute("DELETE FROM pending WHERE number <= ?", (found[-1][1] if found else 0,))
+        self.state.pending -= len(found)
+        return list(self._batches(found))
+
+    def has_due(self, window: float, now: float) -> bool:
+        return any(self._due(window, now))
 
     def set_clock(self, clock: Clock) -> None:
         """Move the clock, and with it the times of the pending decisions, as they are read."""
@@ -151,13 +164,9 @@ class Store:
         state.shifts = [shift for shift in shifts if oldest and shift[0] >= oldest]
         state.clock = clock
 
-    def settle(self, rows: Sequence[Row], default: float) -> None:
-        """Take decisions out of the pending ones, into an event for each run of one shape."""
-        keys = [(_key(row.id),) for row in rows]
-        removed = self.connection.executemany("DELETE FROM pending WHERE id = ?", keys).rowcount
-        self.state.pending -= removed
-        for layout, run in groupby(rows, attrgetter("layout")):
-            ids, times, _, records, held = zip(*run, strict=True)
+    def settle(self, batches: Iterable[Batch], default: float) -> None:
+        """Append an event for each batch, in which it is logged and learned from."""
+        for layout, ids, times, records, held in batches:
             rewards = [default if reward is None else reward for reward in held]
             self.record(layout, records, json.dumps([ids, times, rewards]))
             self.state.defaulted += (unpaid := held.count(None))
@@ -183,17 +192,25 @@ class Store:
         saved = json.loads(self._execute("SELECT json FROM state").fetchone()[0])
         self.state = State(**saved | {"clock": Clock(**saved["clock"])})
 
-    def _layout_number(self, layout: str) -> int:
-        self._execute("INSERT OR IGNORE INTO layouts (json) VALUES (?)", (layout,))
-        return self._execute("SELECT number FROM layouts WHERE json = ?", (layout,)).fetchone()[0]
+    def _due(self, window: float, now: float) -> Iterator[tuple]:
+        with closing(self._execute(f"{ROWS} ORDER BY number")) as rows:
+            yield from takewhile(lambda row: self._time(row[1], row[3]) + window <= now, rows)
 
-    def _row(self, number: int, key: bytes, time: float, *rest: Any) -> Row:
+    def _time(self, number: int, time: float) -> float:
         for last, old, new in self.state.shifts:
             if number <= last:
                 time = time - old + new
-        return Row(key.decode(errors="surrogatepass"), time, *rest)
+        return time
+
+    def _batches(self, rows: list[tuple]) -> Iterator[Batch]:
+        for kind, run in groupby(rows, itemgetter(0)):
+            _, numbers, keys, times, records, rewards = zip(*run, strict=True)
+            query = "SELECT json FROM layouts WHERE number = ?"
+            (layout,) = self._execute(query, (kind,)).fetchone()
+            ids = [key.decode("utf-8", "surrogatepass") for key in keys]
+            yield Batch(layout, ids, list(map(self._time, numbers, times)), records, rewards)
 
 
-def _key(id: str) -> bytes:
+def _key(id: str) -> bytearray:
     """Any text at all, with NULs or lone surrogates too, which SQLite's own text cannot hold."""
-    return id.encode(errors="surrogatepass")
+    return bytearray(id, "utf-8", "surrogatepass")  # sqlite3 binds this faster than bytes
