@@ -164,3 +164,11 @@ def test_an_agent_is_refused_on_its_own_rows(capsys, frame, tmp_path):
     assert status == 1
     assert "--progressive" in err
     assert run(capsys, frame[300:], tmp_path, "--agent", str(path))[0] == 0
+
+
+def test_a_log_in_excels_encoding_gives_the_same_estimates(capsys, frame, tmp_path):
+    frame = frame.replace("Oslo", "Tromsø")
+    _, expected, _ = run(capsys, frame, tmp_path, "--json")
+    frame.to_csv(path := tmp_path / "excel.csv", index=False, encoding="cp1252")
+    assert main(["evaluate", str(path), "--json", "--encoding", "cp1252"]) == 0
+    assert capsys.readouterr().out == expected

@@ -307,3 +307,14 @@ def test_a_new_ledger_never_replaces_pending_decisions(tmp_path):
     (tmp_path / "checkpoint.pt").unlink()
     with pytest.raises(ValueError, match="is in use"):
         Ledger(agent, 10, tmp_path)
+
+
+def test_state_that_cannot_be_saved_is_refused_before_the_first_decision(tmp_path):
+    class Hoarder(Ridge):
+        def update(self, context, action, reward):
+            self.model = object()
+
+    with Ledger(SquareCB(Hoarder(Spec(2, 3))), 7200, tmp_path) as ledger:
+        with pytest.raises(ValueError, match=r"Hoarder\.model: .* cannot be saved"):
+            ledger.act(X)
+        assert (len(ledger), ledger.agent.rounds, ledger.agent.learned) == (0, 0, 0)

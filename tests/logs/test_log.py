@@ -314,7 +314,7 @@ def test_the_time_orders_the_rows_whether_or_not_it_is_a_feature(tmp_path, optio
     ("name", "values", "first"),
     [
         ("time", ["lunch", "dinner"] * 30, 59),
-        ("time_left", DAYS, 59),
+        ("time_left", DAYS / 2, 59),
         ("response_time", SHUFFLE, 59),
         ("month", DAYS // 30, 0),
     ],

@@ -8,6 +8,7 @@ from typing import Any
 
 from torchcb.data import find, parse, read_file
 from torchcb.data.reading import read_names
+from torchcb.data.text import UTF8
 from torchcb.logs import Evaluation, Log, evaluate
 from torchcb.logs.fields import listed, matching
 from torchcb.logs.journal import MARK
@@ -25,6 +26,7 @@ def make_parser() -> ArgumentParser:
     )
     add = parser.add_argument
     add("log", metavar="LOG", help="a CSV, Parquet or JSON Lines file")
+    add("--encoding", default=UTF8, metavar="NAME", help="of a CSV file: utf-8, cp1252, ...")
     policy = parser.add_mutually_exclusive_group().add_argument
     policy(
         "--target",
@@ -90,7 +92,7 @@ def main(arguments: list[str]) -> None:
 
 def read_log(options: Namespace, agent: Any) -> Log:
     """The log, with no more of its columns than the evaluation needs."""
-    names = read_names(options.log)
+    names = read_names(options.log, options.encoding)
     columns = ("action", "reward", "propensity", "probs", "mask", "features", "drop", "categorical")
     given = {name: getattr(options, name) for name in (*columns, "keep", "cluster", "time")}
     parts = {name: value for name, value in given.items() if value is not None}
@@ -123,7 +125,7 @@ def read_log(options: Namespace, agent: Any) -> Log:
         parts |= {"features": (), "categorical": (), "keep": ()}
     if "features" not in parts:
         drop += usual
-    return Log.from_file(options.log, **parts | {"drop": drop})
+    return Log.from_file(options.log, options.encoding, **parts | {"drop": drop})
 
 
 def usual_patterns(options: Namespace, names: list[str], known: list[str]) -> list[str]:
@@ -131,7 +133,9 @@ def usual_patterns(options: Namespace, names: list[str], known: list[str]) -> li
     if not (patterns := [pattern for pattern in (TARGET, MODEL) if matching(pattern, names)]):
         return []
     action = options.action
-    table = read_file(options.log, lambda names: [find(action, names, "action")], [action])
+    table = read_file(
+        options.log, lambda names: [find(action, names, "action")], [action], options.encoding
+    )
     actions = {*known, *(parse(*table.popitem(), categorical=True).categories or ())}
     return [each for each in patterns if matching(each, names, actions).keys() & actions]
 

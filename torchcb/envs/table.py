@@ -54,6 +54,7 @@ class Table(Environment):
         action_names: The label, or the column of rewards, that each action stands for.
     """
 
+    unsaved = ("action_names", "schema", "_x", "_answers", "_shuffle")
     length: int
 
     def __init__(

@@ -1,5 +1,6 @@
 """Join rewards that come late to the decisions that earned them."""
 
+import copy
 import math
 import os
 import secrets
@@ -18,10 +19,11 @@ from torch import nn
 
 from torchcb import saving
 from torchcb.agents import Agent
-from torchcb.core import Decision
+from torchcb.core import Context, Decision, Stateful
 from torchcb.core.checks import as_tensor, check_count, check_finite, check_number, check_shape
 from torchcb.core.files import locking, remove_abandoned
 from torchcb.core.memory import check_memory
+from torchcb.core.state import check_savable
 from torchcb.logs import database, forking, journal, migration
 from torchcb.logs.clock import Clock
 from torchcb.logs.pending import Batch, pack
@@ -164,6 +166,8 @@ class Ledger:
             context = self.agent.as_context(x, action_features, mask, choices)
             size, store = len(context), self._store
             ids = _new_ids(store.state.decisions, size) if ids is None else self._unused(ids, size)
+            if self.folder and not store.state.decisions:
+                _rehearse(self.agent, context, self.default)
             clock = self._pass_time(now)
             if len(self) + size > self.capacity:
                 raise ValueError(
@@ -355,6 +359,16 @@ class Ledger:
 def _check_agent(agent: Any) -> None:
     if not isinstance(agent, Agent):
         raise ValueError(f"agent: expected a torchcb.Agent, got {type(agent).__name__}")
+
+
+def _rehearse(agent: Agent, context: Context, reward: float) -> None:
+    """Refuse now what a checkpoint would refuse a window from now, once the agent has learned."""
+    if all(part._built_in for part in agent.modules() if isinstance(part, Stateful)):
+        return
+    with suppress(Exception):  # a copy that cannot be made, or cannot learn this, shows nothing
+        agent = copy.deepcopy(agent)
+        agent.learn(agent.act(context), [reward] * len(context))
+    check_savable(agent)
 
 
 def _make_folder(folder: Path) -> None:

@@ -24,6 +24,7 @@ from torchcb.core.records import Rows, take
 from torchcb.data import Column, Features, Schema, as_columns, read_file
 from torchcb.data.columns import among, as_array, as_list, counted, is_named
 from torchcb.data.encoding import coded, parse_features
+from torchcb.data.text import UTF8
 from torchcb.logs.clusters import as_clusters
 from torchcb.logs.fields import (
     MAX_ACTIONS,
@@ -145,11 +146,12 @@ class Log:
             check_finite("features", self._x)
 
     @classmethod
-    def from_file(cls, path: str | PathLike[str], **options: Any) -> Self:
+    def from_file(cls, path: str | PathLike[str], encoding: str = UTF8, **options: Any) -> Self:
         """Read the columns that are needed of a CSV, Parquet or JSON Lines file.
 
         Args:
             path: The file.
+            encoding: That of delimited text, such as "cp1252" for Excel's on Windows.
             options: As for `from_table`.
         """
         roles = _roles(options)
@@ -160,7 +162,7 @@ class Log:
             return roles.used(names)
 
         codes = [name for name in (roles.target, roles.cluster) if isinstance(name, str)]
-        table = read_file(path, choose, [roles.action, *codes, *coded(options)])
+        table = read_file(path, choose, [roles.action, *codes, *coded(options)], encoding)
         return cls._from_columns(table, roles, options)
 
     @classmethod
