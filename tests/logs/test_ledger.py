@@ -130,6 +130,28 @@ def test_its_log_refuses_an_agent_with_another_schema(tmp_path, options):
     assert alike.learned == 7
 
 
+def test_an_agent_with_another_schema_takes_over_no_pending_decision():
+    ledger, other = Ledger(first := trained(), 1), trained(dict(reversed(ROWS.items())))
+    ledger.act(ROWS, now=0)
+    with pytest.raises(ValueError, match=r"another schema; settle them first"):
+        ledger.agent = other
+    ledger.advance(1)
+    ledger.agent = other
+    assert (first.learned, ledger.agent.learned) == (8, 4)
+
+
+@pytest.mark.parametrize("dimension", [3, 5])
+def test_nor_does_one_that_cannot_learn_from_it(dimension):
+    env, other = Sphere(3, 4), Sphere(dimension, 4)
+    ledger, reduction = Ledger(SquareCB(Ridge(env.spec)), 10), torchcb.Reduction(other.spec)
+    reduction.act(other.draw(0, 20).context)
+    ledger.act(env.draw(0, 5).context, now=0)
+    with pytest.raises(ValueError, match="cannot learn from the pending decisions"):
+        ledger.agent = reduction
+    ledger.advance(10)
+    assert ledger.agent.learned == 5
+
+
 def test_frames_and_dicts_go_by_name():
     agent = trained()
     ledger, x = Ledger(agent, 1), agent.schema.encode(ROWS)

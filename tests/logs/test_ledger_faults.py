@@ -9,9 +9,10 @@ from contextlib import contextmanager
 import pytest
 import torch
 
-from torchcb import Ledger, Log, Spec, SquareCB
+from torchcb import Ledger, Log, Spec, SquareCB, Uniform
 from torchcb.logs import journal
 from torchcb.oracles import Ridge
+from torchcb.recipes import describe
 
 X = torch.ones(200, 2)
 
@@ -318,3 +319,62 @@ def test_state_that_cannot_be_saved_is_refused_before_the_first_decision(tmp_pat
         with pytest.raises(ValueError, match=r"Hoarder\.model: .* cannot be saved"):
             ledger.act(X)
         assert (len(ledger), ledger.agent.rounds, ledger.agent.learned) == (0, 0, 0)
+
+
+@pytest.mark.parametrize("previous", [False, True])
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda agent: setattr(agent, "floor", 0.3),
+        lambda agent: setattr(agent, "oracle", Ridge(Spec(2, 3), 50)),
+        lambda agent: agent.reseed(7),
+    ],
+    ids=["floor", "oracle", "seed"],
+)
+def test_a_change_to_the_live_agent_survives_a_kill(tmp_path, change, previous):
+    with opened(tmp_path / "live") as ledger:
+        change(ledger.agent)
+        ledger.act(X, now=11)
+        folder = killed(tmp_path / "live")
+    if previous:
+        (folder / "previous.pt").replace(folder / "checkpoint.pt")
+    with Ledger.load(folder) as again:
+        assert describe(again.agent) == describe(ledger.agent)
+        assert_same(again.agent, ledger.agent)
+
+
+def test_a_longer_window_survives_a_kill(tmp_path):
+    with opened(tmp_path / "live") as ledger:
+        ledger.window = 100
+        ledger.act(X[:1], now=11, ids="a")
+        folder = killed(tmp_path / "live")
+    with Ledger.load(folder) as again:
+        assert again.reward("a", 1, now=50) == [True]
+
+
+def test_another_agent_survives_a_kill(tmp_path):
+    with opened(tmp_path / "live") as ledger:
+        ledger.agent = Uniform(Spec(2, 3))
+        folder = killed(tmp_path / "live")
+    with Ledger.load(folder) as again:
+        again.advance(20)
+    assert (type(again.agent), again.agent.learned) == (Uniform, 3)
+
+
+def test_state_that_is_named_as_an_argument_causes_no_checkpoints(tmp_path, monkeypatch):
+    class Cooling(Ridge):
+        def __init__(self, spec, heat=1.0):
+            super().__init__(spec)
+            self.heat = heat
+
+        def update(self, context, action, reward):
+            self.heat /= 2
+
+    with (
+        Ledger(SquareCB(Cooling(Spec(2, 3))), 1, tmp_path) as ledger,
+        monkeypatch.context() as patch,
+    ):
+        patch.setattr(torch, "save", full)
+        for now in range(4):
+            ledger.act(X[:1], now=now)
+    assert ledger.agent.oracle.heat == 1 / 8

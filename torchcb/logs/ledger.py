@@ -26,7 +26,7 @@ from torchcb.core.memory import check_memory
 from torchcb.core.state import check_savable
 from torchcb.logs import database, forking, journal, migration
 from torchcb.logs.clock import Clock
-from torchcb.logs.pending import Batch, pack
+from torchcb.logs.pending import Batch, pack, unpack
 from torchcb.logs.recovery import recover_tail
 from torchcb.logs.replay import CHECKPOINT, LOG, PREVIOUS, Replay, sync_folder
 from torchcb.logs.store import State, Store
@@ -110,14 +110,20 @@ class Ledger:
 
     @property
     def agent(self) -> Agent:
-        """The agent that acts and learns."""
+        """The agent that acts and learns. One that replaces it learns the pending decisions."""
         return self._replay.agent
 
     @agent.setter
     def agent(self, agent: Agent) -> None:
         _check_agent(agent)
         with self._running():
-            self._replay.replace(agent)
+            self._replay.catch_up()
+            if self.folder:
+                check_savable(agent)
+            for pending in self._store.oldest():
+                _check_successor(self.agent, agent, pending, self.default)
+            self._replay.agent = agent
+            self._checkpoint()
 
     @property
     def clock(self) -> float:
@@ -245,6 +251,7 @@ class Ledger:
         self.default = check_number("default", default, -math.inf)
         self.capacity = check_count("capacity", capacity)
         self.checkpoint_every = check_number("checkpoint_every", checkpoint_every)
+        self._saved_settings = self._settings()
 
     @contextmanager
     def _opening(self, folder: Path | None) -> Iterator[ExitStack]:
@@ -287,7 +294,7 @@ class Ledger:
         recover_tail(self._replay, log, self._settings())
         if len(parts) < len(own) or migration.is_old(saved["ledger"]):
             self._checkpoint()
-            self._replay.replace(saving.rebuild(saving.read(path), path, module, own))
+            self._replay.agent = saving.rebuild(saving.read(path), path, module, own)
             self._checkpoint()
 
     def _release(self) -> None:
@@ -316,7 +323,7 @@ class Ledger:
         with self._running():
             replay = self._replay
             replay.catch_up()
-            if self._overdue or replay.has_diverged():
+            if self._overdue or replay.has_diverged() or self._settings() != self._saved_settings:
                 self._checkpoint()
             yield
             # Whatever fails here is tried again by the next call, before it changes anything.
@@ -331,8 +338,8 @@ class Ledger:
         return {name: getattr(self, name) for name in SETTINGS}
 
     def _checkpoint(self) -> None:
-        self._replay.checkpoint(self._settings())
-        self._overdue = False
+        self._replay.checkpoint(settings := self._settings())
+        self._overdue, self._saved_settings = False, settings
 
     def _pass_time(self, now: float | None) -> Clock:
         """Settle the decisions whose windows have closed. Returns the clock, for the commit."""
@@ -359,6 +366,22 @@ class Ledger:
 def _check_agent(agent: Any) -> None:
     if not isinstance(agent, Agent):
         raise ValueError(f"agent: expected a torchcb.Agent, got {type(agent).__name__}")
+
+
+def _check_successor(old: Agent, new: Agent, pending: Batch, reward: float) -> None:
+    """Refuse an agent that would misread the pending decisions, or could not learn from them."""
+    advice = "settle them first, with ledger.advance(ledger.clock + ledger.window)"
+    if old.schema and new.schema and old.schema.digest != new.schema.digest:
+        raise ValueError(
+            f"agent: the pending decisions were encoded with another schema; {advice}, or train "
+            "it on a Log or Table made with schema=ledger.agent.schema"
+        )
+    try:
+        copy.deepcopy(new).learn(unpack(pending.layout, pending.records), [reward])
+    except (KeyError, ValueError) as error:
+        raise ValueError(
+            f"agent: it cannot learn from the pending decisions ({error}); {advice}"
+        ) from error
 
 
 def _rehearse(agent: Agent, context: Context, reward: float) -> None:

@@ -1,8 +1,11 @@
 """An agent and a log that follow a store's events, alike when live and after a restart."""
 
+import inspect
 import logging
 import os
 import time
+from collections.abc import Iterator
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -68,13 +71,12 @@ class Replay:
         self._backlog += len(records) * len(records[0])
 
     def has_diverged(self) -> bool:
-        """Whether the agent did what no event records, such as an `act` whose commit failed."""
-        counted = (self.agent.rounds, self.agent.learned) == (self._rounds, self._learned)
-        return self._replaced or not counted or self.agent.schema is not self._schema
+        """Whether the agent changed in a way that no event records.
 
-    def replace(self, agent: Agent) -> None:
-        """Go on with another agent, which the next checkpoint must hold."""
-        self.agent, self._replaced = agent, True
+        That may be an `act` whose commit failed, a new `floor`, or another agent in its place.
+        """
+        counted = (self.agent.rounds, self.agent.learned) == (self._rounds, self._learned)
+        return not (counted and all(_holds(*setting) for setting in self._settings))
 
     def is_due(self, seconds: float) -> bool:
         """Whether it is time for a checkpoint."""
@@ -107,7 +109,9 @@ class Replay:
         return previous
 
     def _expect_agent_as_it_is(self) -> None:
-        self._replaced, self._schema = False, self.agent.schema
+        self._schema = self.agent.schema
+        places = [(self, "agent"), (self.agent, "schema"), *_places_of_settings(self.agent)]
+        self._settings = [(owner, name, getattr(owner, name)) for owner, name in places]
         self._rounds, self._learned = self.agent.rounds, self.agent.learned
 
     def _log(self, event: Event, decision: Decision) -> int:
@@ -141,6 +145,23 @@ def sync_folder(folder: Path) -> None:
                 os.fsync(descriptor)
         finally:
             os.close(descriptor)
+
+
+def _places_of_settings(agent: Agent) -> Iterator[tuple[object, str]]:
+    for part in agent.modules():
+        yield from ((part, name) for name in _arguments(type(part)) if hasattr(part, name))
+
+
+@cache
+def _arguments(kind: type) -> set[str]:
+    """Those of torchcb's constructors. A user's own may name state, which changes in every call."""
+    ours = [base for base in kind.__mro__ if base.__module__.startswith("torchcb.")]
+    return {name for base in ours for name in inspect.signature(base).parameters}
+
+
+def _holds(owner: object, name: str, value: object) -> bool:
+    now = getattr(owner, name)
+    return now is value or (isinstance(now, int | float | str) and now == value)
 
 
 def _as_reward(rewards: list[float]) -> Tensor:

@@ -154,6 +154,10 @@ class Store:
         self.state.pending -= len(found)
         return list(self._batches(found))
 
+    def oldest(self) -> list[Batch]:
+        """The first of the pending decisions, if there are any."""
+        return list(self._batches(self._execute(f"{ROWS} ORDER BY number LIMIT 1").fetchall()))
+
     def has_due(self, window: float, now: float) -> bool:
         return any(self._due(window, now))
 
