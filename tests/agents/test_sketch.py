@@ -46,3 +46,9 @@ def test_loading_forgets_the_rows_that_came_since():
     agent.learn(agent.act([[1.0]]), [1])
     agent.load_state_dict(before)
     torch.testing.assert_close(agent.state_dict(), before, rtol=0, atol=0)
+
+
+def test_empty_batches_take_no_memory():
+    agent = Uniform(Spec(1, 2))
+    agent.learn(agent.act([[1.0]])[:0], [])
+    assert not agent.row_sketch._recent

@@ -64,7 +64,7 @@ class RowSketch(Stateful):
     def add(self, decision: Decision, reward: Tensor) -> None:
         """Record these rows. Those of a product context, which no log can hold, are left out."""
         context = decision.context
-        if context.choices is not None:
+        if context.choices is not None or not reward.shape[0]:
             return
         x, features, size = context.x, context.action_features, reward.shape[0]
         batch = x, features, decision.action, reward
