@@ -134,3 +134,17 @@ def test_a_ledgers_agent_is_refused_on_its_own_log(tmp_path, stream, featured):
     log, agent = Log.from_file(tmp_path / "log.jsonl"), torchcb.load(tmp_path / "checkpoint.pt")
     assert is_refused(log, agent)
     assert is_refused(log[:50], agent)
+
+
+def test_a_newest_first_log_whose_times_repeat_is_known():
+    log = coins(20_000, x="none")
+    log = Log(None, log.action, log.reward, log.propensity, time=-(np.arange(20_000) // 50))
+    assert is_refused(log, taught(log))
+
+
+def test_a_ledger_that_learns_out_of_time_order_is_refused_on_its_own_log(tmp_path, stream):
+    with torchcb.Ledger(Uniform(Spec(1, 2)), 3, tmp_path, hold=False) as ledger:
+        for now in range(20):
+            ids, _ = ledger.act(torch.ones(20, 1), now=now)
+            ledger.reward(ids[:10], torch.rand(10, generator=stream) < 0.5, now=now)
+    assert is_refused(Log.from_file(tmp_path / "log.jsonl")[1:], ledger.agent)

@@ -243,17 +243,22 @@ class Log:
         return Context(x, self.action_features, self.mask, rounds)
 
     def in_time_order(self) -> Self:
-        """The rows from the first to the last.
+        """The rows from the first to the last."""
+        if self._time_doubt:
+            raise ValueError(self._time_doubt)
+        order = self.time_order()
+        return self if order is None else self[order]
+
+    def time_order(self) -> Tensor | None:
+        """(n,) the indices that sort the rows by time; None if they are sorted, or have no times.
 
         Rows of one time keep their order, unless the log runs from the newest to the oldest.
         """
-        if self._time_doubt:
-            raise ValueError(self._time_doubt)
         if self.time is None or bool((self.time.diff() >= 0).all()):
-            return self
+            return None
         if bool((self.time.diff() <= 0).all()):
-            return self[torch.arange(len(self) - 1, -1, -1, device="cpu")]
-        return self[self.time.argsort(stable=True)]
+            return torch.arange(len(self) - 1, -1, -1, device="cpu")
+        return self.time.argsort(stable=True)
 
     def clustered(self, cluster: Any) -> Self:
         """The same log, with these (n,) clusters, or with those of the column of this name."""

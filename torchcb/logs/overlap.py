@@ -32,11 +32,13 @@ def refuse_learned_rows(agent: Agent, log: Log) -> None:
     known, propensity = torch.cat([sketch.sample, sketch.latest]), torch.as_tensor(log.propensity)
     by_row = matching_rows(known.unique(), keys, log.action, propensity)
     by_counts = matching_counts(sketch.sample, keys)
-    if log.time is not None:
-        order = log.time.argsort(stable=True)
-        keys, propensity = keys[order], propensity[order]
+    # A ledger logs rows in the order that it learns them, and a warm start learns in time order.
+    orders = [(keys, propensity)]
+    if (order := log.time_order()) is not None:
+        orders.append((keys[order], propensity[order]))
     runs = [(part[:RUN], sketch.stride) for part in sketch.sample.chunk(RUNS)]
-    by_run = max(matching_run(*run, keys, propensity) for run in [*runs, (sketch.latest[-RUN:], 1)])
+    runs.append((sketch.latest[-RUN:], 1))
+    by_run = max(matching_run(*run, *rows) for run in runs for rows in orders)
     if by_row > math.log(ROW_EVIDENCE) or max(by_run, by_counts) > math.log(LOG_EVIDENCE):
         raise ValueError(
             "log: the agent has learned from some of these rows, so it would look better than it "
