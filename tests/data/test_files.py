@@ -483,3 +483,16 @@ def test_a_word_for_a_gap_is_quoted(cell, save):
     ):
         with pytest.raises(ValueError, match=re.escape(f"got '{cell}' in row 2")):
             read(path)
+
+
+@pytest.mark.parametrize("name", ["t.csv", "t.csv.gz"])
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be"])
+def test_a_byte_order_mark_is_no_part_of_the_first_name(encoding, name, tmp_path):
+    contents = "\ufeffa,b\n1,x\n2,y\n".encode(encoding)
+    (path := tmp_path / name).write_bytes(gzip.compress(contents) if "gz" in name else contents)
+    assert list(read_file(path, encoding=encoding)) == ["a", "b"]
+
+
+def test_spaces_within_a_quoted_cell_stay(tmp_path):
+    (path := tmp_path / "t.csv").write_text('A title\na,b\n1,"x,  ""y"" z"\n2,   "x,  "" "\n')
+    assert read_file(path)["b"].tolist() == ['x,  "y" z', 'x,  "']

@@ -62,12 +62,12 @@ def read_delimited(
     if layout.line == 1 and is_utf8(encoding):
         with connected(path) as database, suppress(duckdb.InvalidInputException, _Misfit):
             return _read(database, path, layout, names, codes)
-    padding = re.compile(rf'(?<![^{layout.separator}])  +(?=")')
+    padded = re.compile(rf'(?<![^{layout.separator}]) *("(?:[^"]|"")*"?)')  # a whole quoted cell
     with TemporaryDirectory() as folder, connected(path) as database:
         copy = Path(folder, path.stem + ".csv")
         with opened(path, encoding) as text, copy.open("w", encoding=UTF8, newline="") as file:
             lines = islice(text, layout.line - 1, None)
-            file.writelines(padding.sub("", line) if '  "' in line else line for line in lines)
+            file.writelines(padded.sub(r"\1", line) if '  "' in line else line for line in lines)
         try:
             return _read(database, copy, layout, names, codes)
         except _Misfit as error:

@@ -31,12 +31,14 @@ def is_utf8(encoding: str) -> bool:
 @contextmanager
 def opened(path: Path, encoding: str) -> Iterator[TextIO]:
     """The text, with no byte-order mark and one kind of line end."""
-    codec = "utf-8-sig" if is_utf8(encoding) else encoding
+    codec = UTF8 if is_utf8(encoding) else encoding
     try:
         with (
             _intact(path),
             (gzip.open if is_gzipped(path) else open)(path, "rt", encoding=codec) as file,
         ):
+            if file.read(1) != "\ufeff":
+                file.seek(0)
             yield file
     except UnicodeError as error:
         raise ValueError(f"{path}: it is not {encoding.upper()} text; {NAME_ENCODING}") from error
