@@ -47,6 +47,8 @@ def saved_and_loaded(oracle, new, play, folder, rounds=30):
         [np.arange(6).reshape(2, 3).T, np.float32(0.1), torch.ones(2, dtype=torch.float16)],
         deque([(torch.zeros(2), 1)], maxlen=5),
         [Counter(a=2), OrderedDict(b=1, a=2), frozenset([3]), defaultdict(list, a=[1])],
+        [defaultdict(Counter, a=Counter(b=1)), defaultdict(deque), defaultdict(bool)],
+        {"weights": torch.zeros(2, requires_grad=True)},
         Context(torch.ones(2, 4)),
         "a text",
         [],

@@ -18,7 +18,9 @@ SCALARS = {int, float, bool, str, type(None)}
 COLLECTIONS = {kind.__name__: kind for kind in (list, tuple, set, frozenset)}
 MAPPINGS = {kind.__name__: kind for kind in (dict, OrderedDict, Counter)}
 RECORDS = {kind.__name__: kind for kind in (Context, Decision)}
-FACTORIES = {kind.__name__: kind for kind in (int, float, list, dict, set)}
+FACTORIES = (
+    {kind.__name__: kind for kind in (int, float, bool, str, deque)} | COLLECTIONS | MAPPINGS
+)
 
 
 class NotPlainError(TypeError):
@@ -32,7 +34,7 @@ def encode(value: Any, tensors: list[Tensor]) -> Any:
         return value
     if isinstance(value, Tensor):
         tensors.append(value.detach())
-        return ["tensor", len(tensors) - 1]
+        return ["weights" if _is_weights(value) else "tensor", len(tensors) - 1]
     if (kind is np.ndarray or isinstance(value, np.generic)) and value.dtype.kind in "biuf":
         tensors.append(torch.from_numpy(np.array(value, order="C")))
         return ["array" if kind is np.ndarray else "numpy", len(tensors) - 1]
@@ -66,12 +68,12 @@ def decode(tree: Any, tensors: Sequence[Tensor], device: torch.device, present: 
         return decode(tree, tensors, device, present)
 
     match tree:
-        case ["tensor", index]:
+        case ["tensor" | "weights" as kind, index]:
             tensor = tensors[index].to(device, copy=True)
-            if isinstance(present, Tensor) and present.requires_grad and present.is_leaf:
+            if _is_weights(present):
                 present.data, present.grad = tensor, None
                 return present
-            return tensor
+            return tensor.requires_grad_(kind == "weights")
         case ["array", index]:
             return tensors[index].numpy(force=True).copy()
         case ["numpy", index]:
@@ -95,6 +97,10 @@ def decode(tree: Any, tensors: Sequence[Tensor], device: torch.device, present: 
         case [kind, fields]:
             return RECORDS[kind](**part(fields))
     return tree
+
+
+def _is_weights(value: Any) -> bool:
+    return isinstance(value, Tensor) and value.requires_grad and value.is_leaf
 
 
 def _entry(mapping: Any, key: Any) -> Any:
