@@ -42,6 +42,9 @@ def migrate(ledger: Mapping[str, Any], store: Store, saved_at: float) -> None:
         while part := list(islice(rows, 10_000)):
             for batch in joined(part):
                 store.add(batch)
+                for id, reward in zip(batch.ids, batch.rewards, strict=True):
+                    if reward is not None:
+                        store.reward(id, reward)
 
 
 def _rows(ledger: Mapping[str, Any]) -> Iterator[Batch]:

@@ -117,7 +117,7 @@ class Store:
                 raise
 
     def add(self, batch: Batch) -> None:
-        """Make these decisions pending. They are no older than any other."""
+        """Make these decisions pending, with no rewards. They are no older than any other."""
         self._execute("INSERT OR IGNORE INTO layouts (json) VALUES (?)", (batch.layout,))
         query = "SELECT number FROM layouts WHERE json = ?"
         (kind,), state = self._execute(query, (batch.layout,)).fetchone(), self.state
@@ -126,9 +126,6 @@ class Store:
         self.connection.executemany("INSERT INTO pending VALUES (?, ?, ?, ?, ?, NULL)", rows)
         state.decisions += len(batch.ids)
         state.pending += len(batch.ids)
-        for id, reward in zip(batch.ids, batch.rewards, strict=True):
-            if reward is not None:
-                self.reward(id, reward)
 
     def __contains__(self, id: str) -> bool:
         """Whether a decision with this id is pending."""
