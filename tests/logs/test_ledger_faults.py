@@ -9,7 +9,8 @@ from contextlib import contextmanager
 import pytest
 import torch
 
-from torchcb import Ledger, Log, Spec, SquareCB, Uniform
+from torchcb import Ledger, Log, Reduction, Spec, SquareCB, Uniform
+from torchcb.envs import Sphere
 from torchcb.logs import journal
 from torchcb.oracles import Ridge
 from torchcb.recipes import describe
@@ -370,11 +371,21 @@ def test_state_that_is_named_as_an_argument_causes_no_checkpoints(tmp_path, monk
         def update(self, context, action, reward):
             self.heat /= 2
 
-    with (
-        Ledger(SquareCB(Cooling(Spec(2, 3))), 1, tmp_path) as ledger,
-        monkeypatch.context() as patch,
-    ):
-        patch.setattr(torch, "save", full)
-        for now in range(4):
-            ledger.act(X[:1], now=now)
+    with Ledger(SquareCB(Cooling(Spec(2, 3))), 1, tmp_path) as ledger:
+        ledger.act(X[:1], now=0)
+        with monkeypatch.context() as patch:
+            patch.setattr(torch, "save", full)
+            for now in (1, 2, 3):
+                ledger.act(X[:1], now=now)
     assert ledger.agent.oracle.heat == 1 / 8
+
+
+def test_a_warm_start_that_counts_no_rounds_survives_a_kill(tmp_path):
+    env = Sphere(3, 4)
+    with Ledger(Reduction(env.spec), 10, tmp_path / "live") as ledger:
+        ledger.agent.warm_start(env.draw(0, 200).context)
+        ledger.act(env.draw(200, 220).context, now=0)
+        folder = killed(tmp_path / "live")
+    with Ledger.load(folder) as again:
+        states = again.agent.state_dict(), ledger.agent.state_dict()
+    torch.testing.assert_close(*states, rtol=0, atol=0, equal_nan=True)

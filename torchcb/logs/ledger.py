@@ -174,6 +174,8 @@ class Ledger:
             ids = _new_ids(store.state.decisions, size) if ids is None else self._unused(ids, size)
             if self.folder and not store.state.decisions:
                 _rehearse(self.agent, context, self.default)
+            if not self.agent.rounds:  # a reduction's warm start shows in none of its counts
+                self._replay.checkpoint(self._settings(), diverged=True)
             clock = self._pass_time(now)
             if len(self) + size > self.capacity:
                 raise ValueError(

@@ -82,13 +82,13 @@ class Replay:
         """Whether it is time for a checkpoint."""
         return self._backlog >= self._backlog_limit or time.monotonic() - self._saved_at >= seconds
 
-    def checkpoint(self, settings: dict[str, Any]) -> None:
+    def checkpoint(self, settings: dict[str, Any], diverged: bool = False) -> None:
         """Save the agent, and delete the events that neither checkpoint nor the log needs.
 
         No replay leads to an agent that has diverged, so that one becomes the previous one too.
         """
         with self.agent.mutex:
-            for _ in range(1 + self.has_diverged()):
+            for _ in range(2 if diverged or self.has_diverged() else 1):
                 needless = self._write(self.folder, settings) if self.folder else self.applied
             self._expect_agent_as_it_is()
         with self.store.transaction():
@@ -149,7 +149,8 @@ def sync_folder(folder: Path) -> None:
 
 def _places_of_settings(agent: Agent) -> Iterator[tuple[object, str]]:
     for part in agent.modules():
-        yield from ((part, name) for name in _arguments(type(part)) if hasattr(part, name))
+        kind: type = type(part)
+        yield from ((part, name) for name in _arguments(kind) if hasattr(part, name))
 
 
 @cache
