@@ -114,6 +114,18 @@ def test_a_module_that_a_maker_imports_as_it_runs_counts(body, tmp_path, monkeyp
     assert digests[0] == digests[1] != digests[2]
 
 
+def test_so_does_the_package_that_the_import_binds(tmp_path, monkeypatch):
+    (package := tmp_path / "package").mkdir()
+    (package / "part.py").touch()
+    monkeypatch.syspath_prepend(tmp_path)
+    digests = []
+    for rate in (1, 1, 22):
+        (package / "__init__.py").write_text(f"RATE = {rate}")
+        digests.append(in_a_notebook("def Net():\n    import package.part; return package.RATE"))
+        del sys.modules["package"], sys.modules["package.part"]
+    assert digests[0] == digests[1] != digests[2]
+
+
 def test_the_rest_of_a_script_does_not_count():
     assert in_a_notebook("\n" + SCRIPT.replace("SEEDS = 5", "SEEDS = 9")) == in_a_notebook(SCRIPT)
 

@@ -195,6 +195,8 @@ def _import_names(function: FunctionType) -> Iterator[str]:
         for level, members, step in zip(steps, steps[1:], steps[2:], strict=False):
             if step.opname == "IMPORT_NAME":
                 yield (name := "." * level.argval + step.argval)
+                if members.argval is None:  # `import a.b` binds a
+                    yield name.partition(".")[0]
                 parent = name if name.endswith(".") else f"{name}."
                 yield from (parent + member for member in members.argval or ())
         if {"import_module", "__import__"} & set(body.co_names):
