@@ -88,9 +88,11 @@ class Replay:
         No replay leads to an agent that has diverged, so that one becomes the previous one too.
         """
         with self.agent.mutex:
-            for _ in range(2 if diverged or self.has_diverged() else 1):
+            diverged = diverged or self.has_diverged()
+            for _ in range(1 + diverged):
                 needless = self._write(self.folder, settings) if self.folder else self.applied
-            self._expect_agent_as_it_is()
+            if diverged:
+                self._expect_agent_as_it_is()
         with self.store.transaction():
             self.store.trim(min(needless, self.logged))
         self._saved_at, self._backlog = time.monotonic(), 0
