@@ -198,8 +198,19 @@ def test_the_example_oracle(monkeypatch, tmp_path):
         ("--oracle Ridge --oracle.penalty -1", "penalty: expected"),
         (
             "--oracle Ridge --oracle.depth 3",
-            "'depth' is not accepted; --oracle.help Ridge lists them",
+            "oracle.depth: there is no such option; --oracle.help Ridge lists them",
         ),
+        ("--agent.gama 1", "agent.gama: there is no such option; did you mean gamma?"),
+        ("--oracle.lr", "oracle.lr: expected a number, got nothing"),
+        ("--oracle own.Nope", "oracle: own.Nope: module 'own' has no attribute 'Nope'"),
+        ("--oracle own.Signalling --oracle.loss mse", "loss: expected square or log, got mse"),
+        ("--agent Reduction --agent.learner.sign 1", "expected --agent.learner NAME before"),
+        ("--agent Reduction --agent.learner COBE --agent.learner.bas x", "did you mean base?"),
+        (
+            "--agent Reduction --agent.learner_options.paced false --agent.radius big",
+            "agent.radius: expected a number, got big",
+        ),
+        ("--agent KnownReduction", "required: support"),
         ("--agent own.Always --oracle Ridge", "takes no oracle"),
         ("--config missing.yaml", "missing.yaml"),
         ("--resume", "expected --out"),
@@ -274,7 +285,10 @@ def test_a_config_as_people_save_it(text):
         ("oracle: {class_path: MLP, lr: 1}", "oracle: expected its options under init_args"),
         ("oracle: own.py", "as in own.MyOracle"),
         ("drop: {a: b}", "^drop: expected text"),
-        ("roudns: 3", "'roudns' is not accepted$"),
+        ("roudns: 3", r"^roudns: there is no such option; did you mean rounds\?$"),
+        (CONFIG.replace("0.02", "fast"), r"^oracle\.lr: expected a number, got fast$"),
+        ("env: null\nseed: x", "^seed: expected a whole number, in digits, got x$"),
+        ("a: b: c", r"^--config: c\.yaml: .* in line 1$"),
     ],
 )
 def test_a_config_that_cannot_be_read_says_why(text, message):

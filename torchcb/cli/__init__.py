@@ -65,7 +65,7 @@ def _load(command: str) -> ModuleType:
 def _one_line(error: BaseException, frames: list[traceback.FrameSummary]) -> str:
     """The message, the place in the user's own code, and any note on what has been kept."""
     message = str(error)
-    if not isinstance(error, ValueError | OSError):
+    if not isinstance(error, ValueError | OSError | argparse.ArgumentError):
         message = f"{type(error).__name__}: {message}"
     if frames:
         message += f" ({Path(frames[-1].filename).name}, line {frames[-1].lineno})"

@@ -1,75 +1,32 @@
 """Agents, oracles and environments as command-line options: named by class, built by signature."""
 
 import pkgutil
-import re
 from argparse import SUPPRESS, Action
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
+from itertools import pairwise
 from pathlib import Path
-from typing import Any
+from types import UnionType
+from typing import Any, Literal, Union, get_args, get_origin
 
-from jsonargparse import ArgumentParser, DefaultHelpFormatter, Namespace
+from jsonargparse import ArgumentError, ArgumentParser, DefaultHelpFormatter, Namespace, get_loader
 
 from torchcb import catalogue, oracles
+from torchcb.agents import SquareCB
+from torchcb.cli.options import check_known
 from torchcb.training.building import build
 
-ROLES = ("env", "agent", "oracle")
+DEFAULTS: dict[str, type] = {"agent": SquareCB, "oracle": oracles.default}
 #: The command passes these itself, to each class that takes them.
-SUPPLIED = {"spec", "seed", "oracle"}
-TYPES = {
-    "int": "a whole number, in digits",
-    "float": "a number",
-    "bool": "true or false",
-    "str": "text (in YAML, put it in quotes)",
+SUPPLIED: set[Any] = {"spec", "seed", "oracle"}
+WORDS: dict[Any, str] = {
+    int: "a whole number, in digits",
+    float: "a number",
+    bool: "true or false",
+    str: "text (in YAML, put it in quotes)",
+    tuple: 'a list, as in "[64, 64]"',
 }
-
-
-def _expected_class(match: re.Match[str]) -> str:
-    kind = catalogue.built_in(match["kind"])
-    names = f"{', '.join(catalogue.names(kind))}, or " if isinstance(kind, type) else ""
-    return f"expected {names}your own as my_module.MyClass, got {match['value']}"
-
-
-def _expected_type(match: re.Match[str]) -> str:
-    name = re.sub(r"Optional\[(.*)\]", r"\1", match["type"])
-    if name.startswith(("tuple[", "list[", "Sequence[")):
-        return 'expected a list, as in "[64, 64]", got '
-    words = re.sub(r"(, )?Callable\[.*\]|\b(Union|Literal)\[|[]']", "", name).split(", ")
-    return f"expected {' or '.join(TYPES.get(word, word) for word in words)}, got "
-
-
-#: What jsonargparse says about its own workings, and what to say instead. The order matters.
-JARGON: dict[str, str | Callable[[re.Match[str]], str]] = {
-    r"- Expected a path but .*? invalid - | Source: (command line|config string).*": "",
-    r'Parser key "(.*?)"( element \d+)?:': r"\1:",
-    r"^config: (?=\w+: |Option)": "",
-    r"Problem with given class_path '(.*?)':": r"\1:",
-    r"\btorchcb\.(\w+\.)*": "",
-    r"'str' object does not support item assignment": "expected a list, as in [a, b].",
-    r"Failed to parse as JSON: .*? Failed to parse as YAML: |in \"<unicode string>\", ": "",
-    r"while scanning for the next token found character that cannot start any token": (
-        "expected spaces to indent with, got a tab or another stray character at"
-    ),
-    r"Expected type: Optional\S+ (Got value: \S+) .*?(Expected a dot .*? of [A-Z]\w+).*": r"\2. \1",
-    r"Expected type: Optional\[\w+\](\. Got value: .*?)? Subtype errors: - [A-Z]\w+: ": "",
-    r" Subtype errors: .*": "",
-    r"Expected a dot import path or the name of a known subclass of (?P<kind>\w+)\. "
-    r"Got value: (?P<value>\S*).*": _expected_class,
-    r" Known subclasses: .*": "",
-    r"Expected type: (?P<type>.*?)\. Got value: ": _expected_type,
-    r"\w+: Option 'class_path' is not accepted": "expected its options under init_args",
-    r"Environment: Option '(\w+)' is not accepted": r"expected --env NAME before --env.\1",
-    r"^(\w+): (\w+): (Option '\w+' is not accepted)$": r"\1: \2: \3; --\1.help \2 lists them",
-    r"(/--\w+:\w+)+": "",
-}
-
-
-def plain(error: Exception) -> ValueError:
-    """A parser's error in the user's terms."""
-    message = " ".join(str(error).split())
-    for pattern, replacement in JARGON.items():
-        message = re.sub(pattern, replacement, message)
-    return ValueError(message)
 
 
 class PlainHelp(DefaultHelpFormatter):
@@ -83,7 +40,6 @@ class PlainHelp(DefaultHelpFormatter):
 
 def add_component(parser: ArgumentParser, name: str, kind: type, default: type | None) -> None:
     """Add --NAME for a subclass of `kind`, and --NAME.OPTION for each of its arguments."""
-    choices = ", ".join(catalogue.names(kind))
     parser.add_subclass_arguments(
         kind,
         name,
@@ -92,16 +48,12 @@ def add_component(parser: ArgumentParser, name: str, kind: type, default: type |
         as_group=False,
         default=default and {"class_path": f"{default.__module__}.{default.__name__}"},
         metavar="NAME",
-        help=f"{choices}, or your own as my_module.MyClass"
-        + (f" (default: {default.__name__})" if default else ""),
+        help=_in_words(kind) + (f" (default: {default.__name__})" if default else ""),
     )
 
 
 def class_name(role: str, name: Any) -> Any:
-    """The name as jsonargparse knows it. It would read a Python file as YAML."""
-    if role in ROLES and str(name).endswith(".py"):
-        example = f"{Path(name).stem}.My{role.title()}"
-        raise ValueError(f"{role}: expected a class, as in {example}, got the file {name}")
+    """The name as jsonargparse knows it."""
     return oracles.default.__name__ if (role, name) == ("oracle", "default") else name
 
 
@@ -114,3 +66,88 @@ def maker_of(choice: Namespace | dict) -> partial:
             # With a fixed seed, or a sweep would take each random start for a new agent.
             options[name] = build(maker_of(value), seed=0)
     return partial(pkgutil.resolve_name(choice["class_path"]), **options)
+
+
+def find_class(name: str, value: str) -> Any:
+    """The class or function that an option's value names, if there is one."""
+    if value.endswith(".py"):
+        example = f"{Path(value).stem}.My{name.rpartition('.')[2].title()}"
+        raise ValueError(f"{name}: expected a class, as in {example}, got the file {value}")
+    if "." not in value:
+        return catalogue.built_in(value)
+    try:
+        return _read_as(type, value) or _read_as(Callable, value)
+    except (ImportError, AttributeError) as error:
+        raise ValueError(f"{name}: {value}: {error}") from error
+
+
+def parse_or_explain(parser: ArgumentParser, arguments: list[str]) -> Namespace:
+    """The parser decides what is valid. If it refuses, name the option at fault, or the cause."""
+    try:
+        return parser.parse_args(arguments)
+    except ArgumentError as error:
+        chosen = dict(DEFAULTS)
+        for argument, after in pairwise([*arguments, "nothing"]):
+            name, equals, value = argument.partition("=")
+            if name.startswith("--"):
+                _check(name[2:].removesuffix(".help"), value if equals else after, parser, chosen)
+        cause: BaseException = error
+        while cause.__cause__:
+            cause = cause.__cause__
+        raise ValueError(cause) from error
+
+
+def _check(name: str, value: Any, parser: ArgumentParser, chosen: dict[str, type]) -> None:
+    """Refuse an unknown option or a value of the wrong type. Note a class in `chosen`."""
+    kinds = _kinds(hint := _type_of(name, parser, chosen))
+    if kinds and str(value).endswith((".yaml", ".yml")):
+        value = get_loader("yaml")(Path(value).read_text("utf-8"))
+    elif (kinds or name == "config") and isinstance(value, str) and value.startswith("{"):
+        value = get_loader("yaml")(value)
+    if isinstance(value, dict) and (name == "config" or kinds):
+        if "class_path" in value and value.keys() - {"class_path", "init_args", "dict_kwargs"}:
+            raise ValueError(f"{name}: expected its options under init_args")
+        for key in sorted(value.keys() - {"dict_kwargs"}):
+            inner = name if key in ("class_path", "init_args") else f"{name}.{key}"
+            _check(inner.removeprefix("config."), value[key], parser, chosen)
+    elif kinds and isinstance(cls := find_class(name, str(value)), type) and issubclass(cls, kinds):
+        chosen[name] = cls
+    elif _in_words(hint) and value not in (None, "null") and _read_as(hint, value) is None:
+        raise ValueError(f"{name}: expected {_in_words(hint)}, got {value}")
+
+
+def _type_of(name: str, parser: ArgumentParser, chosen: dict[str, type]) -> Any:
+    owner, _, option = name.replace(".init_args", "").replace("-", "_").rpartition(".")
+    if cls := chosen.get(owner):
+        (parser := ArgumentParser()).add_class_arguments(cls, skip=SUPPLIED)
+    elif owner:
+        if _kinds(_type_of(owner, parser, chosen)):
+            raise ValueError(f"{owner}: expected --{owner} NAME before --{name}")
+        return Any  # a key of a mapping
+    actions = {action.dest: action for action in parser._actions}
+    check_known(name, option, actions, f"--{owner}.help {cls.__name__}" if cls else "--help")
+    hint: Any = getattr(actions[option], "_typehint", Any)  # jsonargparse moves `type` here
+    return hint | list[hint] if actions[option].nargs in ("*", "+") else hint
+
+
+def _read_as(hint: Any, value: Any) -> Any:
+    """The value as jsonargparse reads it for that type, or None if it refuses."""
+    (parser := ArgumentParser(exit_on_error=False)).add_argument("--value", type=hint)
+    with suppress(ArgumentError):
+        return parser.parse_object({"value": value}).value
+
+
+def _kinds(hint: Any) -> tuple[type, ...]:
+    """The library's own bases in an annotation, for which a subclass can be named."""
+    members = get_args(hint) if get_origin(hint) in (Union, UnionType) else [hint]
+    return tuple(m for m in members if isinstance(m, type) and m.__module__.startswith("torchcb"))
+
+
+def _in_words(hint: Any) -> str:
+    if (origin := get_origin(hint)) in (Union, UnionType):
+        return " or ".join(filter(None, map(_in_words, get_args(hint))))
+    if origin is Literal:
+        return " or ".join(map(str, get_args(hint)))
+    if _kinds(hint):
+        return f"{', '.join(catalogue.names(hint))}, or your own as my_module.MyClass"
+    return WORDS.get(origin or hint, str(hint) if origin in (list, dict) else "")

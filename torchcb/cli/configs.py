@@ -8,7 +8,7 @@ from typing import Any
 import yaml
 from jsonargparse import get_loader
 
-from torchcb.cli.components import class_name, plain
+from torchcb.cli.components import class_name
 
 
 def with_configs_read(arguments: list[str], lists: Collection[str]) -> list[str]:
@@ -22,21 +22,26 @@ def with_configs_read(arguments: list[str], lists: Collection[str]) -> list[str]
         name, _, value = argument.partition("=")
         if name != "--config":
             read.append(argument)
-        elif (value := value or next(rest, "")).startswith("{"):  # the options themselves
-            read.append(f"--config={value}")
         else:
-            read += _read(Path(value).expanduser(), lists)
+            read += _read(value or next(rest, ""), lists)
     return read
 
 
-def _read(path: Path, lists: Collection[str]) -> Iterator[str]:
+def _read(source: str, lists: Collection[str]) -> Iterator[str]:
+    path = Path(source).expanduser()
     try:
-        options = get_loader("yaml")(text := path.read_text("utf-8-sig"))
+        text = source if source.startswith("{") else path.read_text("utf-8-sig")  # or inline
+        options = get_loader("yaml")(text)
         yaml.compose(text.expandtabs(), _KeysOnce)  # this loader, unlike that one, takes no tabs
     except OSError as error:
         raise ValueError(f"--config: {path}: {error.strerror}") from None
+    except yaml.MarkedYAMLError as error:
+        line = error.problem_mark.line if error.problem_mark else 0
+        is_tab = f"{text}\n".split("\n")[line].lstrip(" ").startswith("\t")
+        problem = "expected spaces to indent with, got a tab" if is_tab else error.problem
+        raise ValueError(f"--config: {path}: {problem} in line {line + 1}") from None
     except (yaml.YAMLError, ValueError) as error:
-        raise ValueError(f"--config: {path}: {plain(error)}") from None
+        raise ValueError(f"--config: {path}: {error}") from None
     if not isinstance(options, dict):
         raise ValueError(
             f"--config: {path}: expected lines of `option: value`, got {options!r:.60}"

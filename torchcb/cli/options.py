@@ -1,6 +1,7 @@
 """The options of torchcb train that name no class. Checking their spelling needs no torch."""
 
 from argparse import ArgumentParser
+from collections.abc import Collection
 from difflib import get_close_matches
 from typing import Any
 
@@ -52,7 +53,12 @@ def refuse_unknown(arguments: list[str]) -> None:
     known = [*OTHERS, *parser._option_string_actions]
     for argument in arguments:
         name = argument.partition("=")[0].partition(".")[0].removesuffix("+")
-        if name.startswith("--") and name not in known:
-            close = get_close_matches(name, known, n=1)
-            advice = f"did you mean {close[0]}?" if close else "--help lists them"
-            raise ValueError(f"{name}: there is no such option; {advice}")
+        if name.startswith("--"):
+            check_known(name, name, known, "--help")
+
+
+def check_known(name: str, option: str, known: Collection[str], listing: str) -> None:
+    if option not in known:
+        close = get_close_matches(option, known, n=1)
+        advice = f"did you mean {close[0]}?" if close else f"{listing} lists them"
+        raise ValueError(f"{name}: there is no such option; {advice}")

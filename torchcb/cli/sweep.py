@@ -2,7 +2,6 @@
 
 import json
 import os
-import pkgutil
 import shlex
 import sys
 from collections import Counter
@@ -10,12 +9,10 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-from jsonargparse import ArgumentError, ArgumentParser, Namespace
+from jsonargparse import ArgumentParser, Namespace
 
-from torchcb import catalogue, oracles
-from torchcb.agents import SquareCB
 from torchcb.cli import train
-from torchcb.cli.components import PlainHelp, class_name, plain
+from torchcb.cli.components import DEFAULTS, PlainHelp, find_class, parse_or_explain
 from torchcb.cli.configs import with_configs_read
 from torchcb.cli.options import COLUMN_LISTS, add_table_options
 from torchcb.core.checks import check_choice
@@ -77,10 +74,7 @@ def main(arguments: list[str]) -> None:
     arguments, stray = split_grid(with_configs_read(arguments, LISTS))
     if stray:
         raise ValueError(f"--config: expected {min(stray)} under grid or in an entry, not alone")
-    try:
-        options = make_parser().parse_args(arguments)
-    except ArgumentError as error:
-        raise plain(error) from error
+    options = parse_or_explain(make_parser(), arguments)
     agents, problems = agent_entries(options), problem_entries(options)
     grid = ({"oracle": options.oracle} if options.oracle else {}) | options.grid | flags
     for name, values in sorted(grid.items(), key=lambda axis: "." in axis[0]):
@@ -206,9 +200,9 @@ def sets_option(entry: Options, name: str) -> bool:
 def chosen(entry: Options, role: str) -> Any:
     """The class in that role. The entry cannot be parsed yet: it may lack a required option."""
     if (name := entry.get(role)) is None:
-        return {"agent": SquareCB, "oracle": oracles.default}.get(role)
-    name = name.get("class_path", "") if isinstance(name, dict) else class_name(role, str(name))
-    if not (cls := pkgutil.resolve_name(name) if "." in name else catalogue.built_in(name)):
+        return DEFAULTS.get(role)
+    name = name.get("class_path", "") if isinstance(name, dict) else str(name)
+    if not (cls := find_class(role, name)):
         raise ValueError(f"{role}: expected a built-in class or my_module.MyClass, got {name!r}")
     return cls
 

@@ -11,11 +11,11 @@ from pathlib import Path
 from typing import Any
 
 import yaml
-from jsonargparse import ArgumentError, ArgumentParser, Namespace
+from jsonargparse import ArgumentParser, Namespace
 
 from torchcb import oracles
 from torchcb.agents import Agent, SquareCB
-from torchcb.cli.components import PlainHelp, add_component, class_name, maker_of, plain
+from torchcb.cli.components import PlainHelp, add_component, class_name, maker_of, parse_or_explain
 from torchcb.cli.configs import with_configs_read
 from torchcb.cli.options import COLUMN_LISTS, OPENML, add_run_options, add_table_options
 from torchcb.core.checks import check_seed
@@ -90,19 +90,16 @@ def main(arguments: list[str]) -> None:
 
 def parse(arguments: list[str]) -> tuple[Namespace, dict[str, Any]]:
     """The options, and the config that repeats them. A resumed run's own config lies beneath."""
-    try:
-        saved = saved_config(arguments)
-        arguments = ["--config", str(saved), *arguments] if saved else arguments
-        arguments = with_configs_read(with_classes_named(arguments), COLUMN_LISTS)
-        options = (parser := make_parser(oracles.default)).parse_args(arguments)
-        if options.resume and options.out is None:
-            raise ValueError("--resume: expected --out, the folder of the run to continue")
-        if not takes(maker_of(options.agent), "oracle"):
-            options = (parser := make_parser(None)).parse_args(arguments)
-            if options.oracle:
-                raise ValueError(f"--oracle: {options.agent.class_path} takes no oracle")
-    except ArgumentError as error:
-        raise plain(error) from error
+    saved = saved_config(arguments)
+    arguments = ["--config", str(saved), *arguments] if saved else arguments
+    arguments = with_configs_read(with_classes_named(arguments), COLUMN_LISTS)
+    options = parse_or_explain(parser := make_parser(oracles.default), arguments)
+    if options.resume and options.out is None:
+        raise ValueError("--resume: expected --out, the folder of the run to continue")
+    if not takes(maker_of(options.agent), "oracle"):
+        options = parse_or_explain(parser := make_parser(None), arguments)
+        if options.oracle:
+            raise ValueError(f"--oracle: {options.agent.class_path} takes no oracle")
     # False keeps an option that was set to null. Its keyword differs between versions.
     config = yaml.safe_load(parser.dump(options, "yaml", False))
     if saved:
