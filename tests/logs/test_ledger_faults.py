@@ -389,3 +389,18 @@ def test_a_warm_start_that_counts_no_rounds_survives_a_kill(tmp_path):
     with Ledger.load(folder) as again:
         states = again.agent.state_dict(), ledger.agent.state_dict()
     torch.testing.assert_close(*states, rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize("loaded", [False, True])
+def test_a_relative_folder_does_not_follow_the_working_directory(tmp_path, monkeypatch, loaded):
+    opened(tmp_path / "other/live").close()
+    monkeypatch.chdir(tmp_path)
+    ledger = opened("live")
+    if loaded:
+        ledger.close()
+        ledger = Ledger.load("live")
+    monkeypatch.chdir("other")
+    with ledger:
+        ledger.advance(20)
+    assert_opens(tmp_path / "live", learned=5, pending=0)
+    assert_opens(tmp_path / "other/live")

@@ -51,7 +51,7 @@ def test_a_run_prints_nothing_and_leaves_the_global_generator_alone(tmp_path, ca
     monkeypatch.chdir(tmp_path)
     before = torch.get_rng_state()
     folders = [run(None, 5, oracle=MLP).out for _ in range(2)]
-    assert [folder.as_posix() for folder in folders] == ["runs/Linear-1", "runs/Linear-2"]
+    assert folders == [tmp_path / "runs/Linear-1", tmp_path / "runs/Linear-2"]
     assert capfd.readouterr() == ("", "")
     assert torch.equal(torch.get_rng_state(), before)
 
@@ -174,3 +174,15 @@ class Unloadable(Callback):
 def test_state_that_would_not_load_is_refused_before_the_first_round(tmp_path):
     with pytest.raises(ValueError, match=r"state_dict: .*numpy"):
         run(tmp_path, callbacks=[Unloadable()])
+
+
+def test_a_relative_folder_does_not_follow_the_working_directory(tmp_path, monkeypatch):
+    class Wander(Callback):
+        def on_train_batch_end(self, *_):
+            monkeypatch.chdir(elsewhere)
+
+    (elsewhere := tmp_path / "elsewhere").mkdir()
+    monkeypatch.chdir(tmp_path)
+    assert (run("out", 20, callbacks=[Wander()]).out / "result.json").exists()
+    assert torchcb.load(tmp_path / "out/checkpoint.pt").rounds == 20
+    assert not any(elsewhere.iterdir())

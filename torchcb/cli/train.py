@@ -63,6 +63,7 @@ def main(arguments: list[str]) -> None:
     watch = f"{describe(env, rounds)}\nLogging to {out}. To watch: {tensorboard_line(out)}"
     if options.resume and not (out / CHECKPOINT).exists():
         watch = f"{out} has no checkpoint, so this run starts at round 0.\n{watch}"
+    folder = out.absolute()  # a user's class may change the working directory
     try:
         result = train(
             agent,
@@ -83,9 +84,9 @@ def main(arguments: list[str]) -> None:
         print(f"Stopped. To continue: {again}", file=sys.stderr)
         raise
     finally:
-        if not options.out and not any(out.iterdir()):  # the run was refused
+        if not options.out and not any(folder.iterdir()):  # the run was refused
             os.removedirs(out)
-    print(summary(result))
+    print(summary(result), tensorboard_line(out), sep="\n\n")
 
 
 def parse(arguments: list[str]) -> tuple[Namespace, dict[str, Any]]:
@@ -209,4 +210,4 @@ def summary(result: Result) -> str:
         lines.insert(2, f"             {result.policy_regret:,.1f} against the best policy")
     if result.oracle_loss is not None:
         lines.append(f"oracle loss  {result.oracle_loss:.4g}")
-    return "\n".join([*lines, "", tensorboard_line(result.out)])
+    return "\n".join(lines)

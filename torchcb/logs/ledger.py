@@ -72,7 +72,7 @@ class Ledger:
     ) -> None:
         _check_agent(agent)
         self._configure(window, default, hold, capacity, checkpoint_every)
-        path = None if folder is None else Path(folder).expanduser()
+        path = None if folder is None else Path(folder).expanduser().absolute()
         if path is not None:
             _make_folder(path)
         with self._opening(path) as claim:
@@ -97,7 +97,7 @@ class Ledger:
         for later loads. A log that has lost lines is refused, unless `short_log`: then it goes on
         from its last whole line.
         """
-        folder = Path(folder).expanduser()
+        folder = Path(folder).expanduser().absolute()
         if not (folder / CHECKPOINT).is_file():
             raise ValueError(f"folder: there is no ledger in {folder}")
         ledger = cls.__new__(cls)

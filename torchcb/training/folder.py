@@ -49,7 +49,8 @@ class RunFolder:
     """A run's folder. Its logs only grow, so a checkpoint records how long each one is."""
 
     def __init__(self, path: Path) -> None:
-        self.path, self.checkpoint, self.curves = path, path / CHECKPOINT, path / CURVES
+        self.path = path = path.absolute()  # the working directory may change during the run
+        self.checkpoint, self.curves = path / CHECKPOINT, path / CURVES
         self.previous = path / PREVIOUS
 
     @contextmanager

@@ -146,3 +146,10 @@ def test_an_oracle_that_goes_wrong_fails_its_own_runs_alone(sweep):
         [0, 1, 2, 3],
     ]
     assert "in update" in results.unfinished["linear", "own", 3]
+
+
+def test_a_relative_folder_does_not_follow_the_working_directory(sweep, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    results = sweep(AGENTS, seeds=1, out="out")
+    monkeypatch.chdir(tmp_path.parent)
+    assert results.out == tmp_path / "out"

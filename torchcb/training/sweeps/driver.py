@@ -120,7 +120,7 @@ def sweep(
                 cell = {"problem": problem, "agent": agent, "settings": settings}
                 cells.append(cell | {"runs": [keys[run] for run in runs]})
         index = {"torchcb": release, "seeds": seeds, "cells": cells, "failures": {}}
-        folder = new_folder("sweep") if out is None else Path(out).expanduser()
+        folder = (new_folder("sweep") if out is None else Path(out).expanduser()).absolute()
         with locked(folder):
             if (folder / CHECKPOINT).exists():
                 raise ValueError(f"out: {folder} holds a single run; name another folder")

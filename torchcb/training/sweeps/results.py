@@ -61,7 +61,7 @@ class SweepResults:
     """
 
     def __init__(self, out: str | PathLike[str]) -> None:
-        self.out = Path(out).expanduser()
+        self.out = Path(out).expanduser().absolute()
         index = read_index(self.out)
         cells = {(cell["problem"], cell["agent"]): cell for cell in index["cells"]}
         self.problems = list(dict.fromkeys(problem for problem, _ in cells))
