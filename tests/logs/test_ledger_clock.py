@@ -122,3 +122,46 @@ def test_the_default_after_simulated_time_settles_nothing(wall, start, window):
     wall.now += window
     ledger.advance()
     assert ledger.counts["rewarded"] == 1
+
+
+@pytest.mark.parametrize(
+    ("window", "now", "wrong"),
+    [(60, T, 2.8e9), (60, T - 9 * DAY, 2.8e9), (30 * DAY, T, 2.8e9), (60, 5e4, 5e7)],
+)
+def test_a_jump_that_the_wall_clock_did_not_make_is_refused(wall, window, now, wrong):
+    ledger = waiting(now, window)
+    wall.now += 50
+    with pytest.raises(ValueError, match=r"has not passed.*set_clock\(now\)"):
+        ledger.advance(wrong)
+    assert ledger.reward("a", 1, now=now + 1) == [True]
+
+
+@pytest.mark.parametrize("unit", [1 / 60, 1, 1e3, 1e9])
+def test_a_real_outage_is_believed_of_a_clock_with_any_origin(wall, unit):
+    ledger = waiting(500 * unit, unit)
+    wall.now += 300 * DAY
+    ledger.advance((500 + 300 * DAY) * unit)
+    assert ledger.agent.learned == 1
+
+
+def test_steps_of_many_windows_are_believed_once_they_are_usual(tmp_path):
+    with waiting(1e5, 1, tmp_path) as ledger:
+        ledger.set_clock(2e5)
+    with Ledger.load(tmp_path) as ledger:
+        for step in range(3, 9):
+            ledger.act(X, now=step * 1e5)
+    assert ledger.agent.learned == 6
+
+
+@pytest.mark.parametrize("explicit", [False, True])
+def test_a_wrong_jump_that_was_believed_does_not_freeze_the_ledger(wall, explicit):
+    ledger = waiting(None)
+    wall.now += 20 * DAY
+    ledger.advance()
+    wall.now, now = T, T if explicit else None
+    with pytest.raises(ValueError, match=r"no window closes.*set_clock"):
+        ledger.act(X, now=now)
+    ledger.set_clock(now)
+    ledger.act(X, now=now)
+    ledger.advance(T + HOUR)
+    assert ledger.agent.learned == 2

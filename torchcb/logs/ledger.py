@@ -224,8 +224,8 @@ class Ledger:
 
         The times of pending decisions move with it, so each keeps the rest of its window.
         """
-        with self._call(), self._store.transaction():
-            self._store.set_clock(Clock.at(now))
+        with self._call(), self._store.transaction() as state:
+            self._store.set_clock(state.clock.set_to(now))
 
     def save(self) -> None:
         """Write a checkpoint now, so that `checkpoint.pt` holds the agent as it is."""
