@@ -404,3 +404,18 @@ def test_a_relative_folder_does_not_follow_the_working_directory(tmp_path, monke
         ledger.advance(20)
     assert_opens(tmp_path / "live", learned=5, pending=0)
     assert_opens(tmp_path / "other/live")
+
+
+def test_a_missing_checkpoint_is_named_with_a_remedy_that_works(tmp_path):
+    opened(tmp_path).close()
+    (tmp_path / "checkpoint.pt").unlink()
+    with pytest.raises(ValueError, match=r"lacks its checkpoint\.pt; rename previous\.pt"):
+        Ledger.load(tmp_path)
+    (tmp_path / "previous.pt").rename(tmp_path / "checkpoint.pt")
+    assert_opens(tmp_path)
+
+
+def test_an_id_with_half_an_emoji_leaves_the_log_readable(tmp_path):
+    with opened(tmp_path) as ledger:
+        ledger.act(X[:4], now=10, ids=["\ud83d", "a\ude00", "\U0001f600", "\\ud83d"])
+    assert_opens(tmp_path, pending=7)

@@ -106,3 +106,10 @@ def test_a_folder_of_format_1_opens_whole(tmp_path):
     assert torch.equal(log.context.x, x.double())
     expected = [0.0175402, 0.0271589, 0.0303165, 0.0264291]
     assert agent.probs(x)[:, 0].tolist() == pytest.approx(expected, rel=1e-4)
+
+
+@pytest.mark.skipif(os.name != "posix", reason="needs file modes")
+def test_an_old_log_becomes_private(crashed):
+    (log := crashed / "log.jsonl").chmod(0o644)
+    Ledger.load(crashed).close()
+    assert log.stat().st_mode & 0o777 == 0o600

@@ -1,6 +1,7 @@
 """Read a table, from a file or from OpenML, as one array for each column."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from os import PathLike
 from pathlib import Path
@@ -13,7 +14,7 @@ from torchcb.data.database import connected, fetch, is_gzipped, is_parquet, lite
 from torchcb.data.delimited import read_delimited
 from torchcb.data.layout import Layout
 from torchcb.data.rows import refuse_misplaced_header, refuse_totals, without_blank_rows
-from torchcb.data.text import UTF8, check_gzip
+from torchcb.data.text import UTF8, check_gzip, without_lone_surrogates
 
 JSON: dict[str, Any] = {
     "format": "newline_delimited",
@@ -40,8 +41,8 @@ def read_file(
     """
     if is_gzipped(path := _existing(path)):
         check_gzip(path)
-    with connected(path) as database:
-        if (table := _typed_table(database, path)) is None:
+    with _typed_table(path) as table:
+        if table is None:
             names = choose((layout := Layout.of(path, encoding)).names)
             cells = read_delimited(path, encoding, layout, names, among(codes, names))
         else:
@@ -58,8 +59,7 @@ def read_file(
 
 def read_names(path: str | PathLike[str], encoding: str = UTF8) -> list[str]:
     """The names of the columns that `read_file` would give."""
-    with connected(path := _existing(path)) as database:
-        table = _typed_table(database, path)
+    with _typed_table(path := _existing(path)) as table:
         return Layout.of(path, encoding).names if table is None else table.columns
 
 
@@ -93,16 +93,28 @@ def _existing(path: str | PathLike[str]) -> Path:
     return path
 
 
-def _typed_table(database: Any, path: Path) -> Any:
+@contextmanager
+def _typed_table(path: Path) -> Iterator[Any]:
     """A DuckDB relation over Parquet or JSON Lines; None for any other file."""
-    if is_parquet(path):
-        return database.read_parquet(literal(path), hive_partitioning=False)
-    if path.name.lower().removesuffix(".gz").endswith((".jsonl", ".ndjson", ".json")):
-        compression = "gzip" if is_gzipped(path) else "uncompressed"
-        read = partial(database.read_json, literal(path), compression=compression, **JSON)
-        found = read()  # every use of this one would go through the whole file for its types
-        return read(columns=_kinds(found))
-    return None
+    import duckdb
+
+    with ExitStack() as copies, connected(path) as database:
+        table = None
+        if is_parquet(path):
+            table = database.read_parquet(literal(path), hive_partitioning=False)
+        elif path.name.lower().removesuffix(".gz").endswith((".jsonl", ".ndjson", ".json")):
+            try:
+                table = _json_table(database, path)
+            except duckdb.InvalidInputException:
+                table = _json_table(database, copies.enter_context(without_lone_surrogates(path)))
+        yield table
+
+
+def _json_table(database: Any, path: Path) -> Any:
+    compression = "gzip" if is_gzipped(path) else "uncompressed"
+    read = partial(database.read_json, literal(path), compression=compression, **JSON)
+    found = read()  # every use of this one would go through the whole file for its types
+    return read(columns=_kinds(found))
 
 
 def _kinds(table: Any) -> dict[str, str]:

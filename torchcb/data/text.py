@@ -2,11 +2,13 @@
 
 import codecs
 import gzip
+import re
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TextIO
+from tempfile import TemporaryDirectory
+from typing import Any, TextIO
 
 from torchcb.data.database import is_gzipped
 
@@ -15,6 +17,8 @@ NAME_ENCODING = (
     "pass its encoding (--encoding), such as cp1252 for Excel's or utf-16; "
     "save a workbook or an archive as CSV"
 )
+#: In JSON, an escaped backslash or a pair of surrogates; or else, as the group, half of a pair.
+SURROGATE = re.compile(rb"\\\\|\\ud[89ab]..\\ud[c-f]..|(\\ud[89a-f]..)", re.IGNORECASE)
 
 
 def is_utf8(encoding: str) -> bool:
@@ -33,10 +37,7 @@ def opened(path: Path, encoding: str) -> Iterator[TextIO]:
     """The text, with no byte-order mark and one kind of line end."""
     codec = UTF8 if is_utf8(encoding) else encoding
     try:
-        with (
-            _intact(path),
-            (gzip.open if is_gzipped(path) else open)(path, "rt", encoding=codec) as file,
-        ):
+        with _intact(path), _open(path, "rt", codec) as file:
             if file.read(1) != "\ufeff":
                 file.seek(0)
             yield file
@@ -44,11 +45,26 @@ def opened(path: Path, encoding: str) -> Iterator[TextIO]:
         raise ValueError(f"{path}: it is not {encoding.upper()} text; {NAME_ENCODING}") from error
 
 
+@contextmanager
+def without_lone_surrogates(path: Path) -> Iterator[Path]:
+    """A copy of JSON Lines that spells out half an emoji, which JSON allows and DuckDB does not."""
+    with TemporaryDirectory() as folder:
+        copy = Path(folder, "copy.jsonl")
+        with _intact(path), _open(path, "rb") as lines, copy.open("wb") as file:
+            for line in lines:
+                file.write(SURROGATE.sub(lambda m: b"\\" + m[1] if m[1] else m[0], line))
+        yield copy
+
+
 def check_gzip(path: Path) -> None:
     """Refuse a gzipped file that was cut short, or that does not match its checksum."""
     with _intact(path), gzip.open(path) as file:
         while file.read(2**20):
             pass
+
+
+def _open(path: Path, mode: str, encoding: str | None = None) -> Any:
+    return (gzip.open if is_gzipped(path) else open)(path, mode, encoding=encoding)
 
 
 @contextmanager

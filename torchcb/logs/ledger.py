@@ -99,7 +99,7 @@ class Ledger:
         """
         folder = Path(folder).expanduser().absolute()
         if not (folder / CHECKPOINT).is_file():
-            raise ValueError(f"folder: there is no ledger in {folder}")
+            raise ValueError(f"folder: {_without_checkpoint(folder)}")
         ledger = cls.__new__(cls)
         with ledger._opening(folder) as claim:
             saved = _read_checkpoint(folder)
@@ -291,6 +291,9 @@ class Ledger:
             with store.transaction() as state:
                 state.log_size = min(state.log_size, sum(map(len, journal.whole_lines(log))))
         journal.write_at(log, store.state.log_size)
+        if migration.is_old(saved["ledger"]):  # those versions let anyone read the log
+            with suppress(PermissionError):  # only its owner can change that
+                log.chmod(0o600)
         self._replay = Replay(store, agent, folder, place["applied"], place["refused"])
         self._replay.catch_up()
         recover_tail(self._replay, log, self._settings())
@@ -407,6 +410,14 @@ def _has_files(folder: Path) -> bool:
     """A start that failed leaves an empty log and empty tables, which do not count."""
     log = folder / LOG
     return (folder / CHECKPOINT).exists() or (log.exists() and log.stat().st_size > 0)
+
+
+def _without_checkpoint(folder: Path) -> str:
+    """What to say of a folder that has no checkpoint."""
+    if (folder / PREVIOUS).exists():
+        return f"{folder} lacks its {CHECKPOINT}; rename {PREVIOUS} to it, which loses nothing"
+    advice = f"; if there was one, put its {CHECKPOINT} back" * (folder / DATABASE).exists()
+    return f"there is no ledger in {folder}{advice}"
 
 
 def _read_checkpoint(folder: Path) -> dict[str, Any]:
