@@ -370,3 +370,33 @@ def test_an_agent_may_have_the_cluster_or_the_time_as_a_feature():
     for options in ({}, {"schema": agent.schema}):
         later = Log.from_table(frame[200:], cluster="user", **options)
         assert torch.equal(later.under(agent.schema).context.x, agent.schema.encode(frame[200:]))
+
+
+@pytest.mark.parametrize("options", [{}, {"drop": ["created_at"]}, {"drop": ["event_time"]}])
+@pytest.mark.parametrize("times", [DAYS + 1.7e9, DATES.astype(str)], ids=["Unix", "ISO"])
+def test_clocks_that_disagree_must_be_settled(times, options):
+    frame = dated("created_at", times[SHUFFLE]).assign(event_time=times)
+    with pytest.raises(ValueError, match=r"'created_at' and 'event_time': .*different orders"):
+        Log.from_table(frame, **options).split()
+    assert Log.from_table(frame, time="event_time", **options).split()[0].reward.max() == 29
+
+
+def test_clocks_that_agree_order_the_rows():
+    frame = dated("event_time", DAYS + 1.7e9).assign(month=DAYS // 30, wait_time=DAYS[::-1] / 2)
+    assert Log.from_table(frame).split()[0].reward.tolist() == list(range(30))
+
+
+def test_a_countdown_does_not_reverse_the_log():
+    frame = dated("remaining_time", DAYS * 2.5)
+    with pytest.raises(ValueError, match=r"'remaining_time': .*time=False"):
+        Log.from_table(frame).split()
+    assert Log.from_table(frame, time=False).split()[0].reward[0] == 59
+
+
+@pytest.mark.parametrize("options", [{}, {"time": "time"}, {"drop": ["time"]}])
+def test_the_remedy_for_dates_that_cannot_be_read_works(options):
+    frame = dated("time", pd.to_datetime(DATES).strftime("%m/%d/%Y %H:%M"))
+    with pytest.raises(ValueError, match=r"such as 2024-01-31.*pass time=False"):
+        Log.from_table(frame, **options).split()
+    log = Log.from_table(frame, **options | {"time": False})
+    assert (log.split()[0].reward[0], log.schema.columns) == (59, ["size"])

@@ -134,7 +134,7 @@ class Log:
         self.cluster = as_clusters(cluster, self._table, len(self))
         times = as_times(time, self._table)
         self.time, self._time_doubt = self._part("time", times.values), times.doubt
-        roles = [name for name in (times.column, cluster) if isinstance(name, str)]
+        roles = [name for name in (*times.columns, cluster) if isinstance(name, str)]
         kept = among([*as_list(keep), *as_list(categorical)], self._table)
         for name in among(roles, self._table) - kept:
             self._aside[name] = self._table.pop(name)
@@ -327,12 +327,12 @@ class Log:
         if not len(table[roles.action]):
             raise ValueError("log: expected at least one row, got none")
         times = roles.times(table)
-        aside = {name for name in (times.column, roles.cluster) if isinstance(name, str)}
+        aside = {name for name in (*times.columns, roles.cluster) if isinstance(name, str)}
         kept = among([*keep, *coded(options), *(schema.numbers if schema else ())], aside)
         features = [name for name in roles.features or () if name not in aside - kept]
         features += sorted(kept.difference(features))
         parts = arguments(table, replace(roles, features=features), actions)
-        log = cls(**options | {"keep": keep, "time": times._replace(column=None)} | parts)
+        log = cls(**options | {"keep": keep, "time": times._replace(columns=())} | parts)
         log.digest = digest
         log._aside |= {name: table[name] for name in aside}
         return log

@@ -12,7 +12,7 @@ from torchcb.data.encoding import side_by_side
 from torchcb.data.schema import as_numbers
 from torchcb.logs import fields, journal
 from torchcb.logs.clusters import as_clusters
-from torchcb.logs.times import Times, find_times, is_timestamp, may_be_time, read_times
+from torchcb.logs.times import Times, as_times, is_timestamp, may_be_time
 
 MATRICES = ("target", "model", "probs", "mask", "action_features")
 DISTRIBUTIONS = ("target", "probs")
@@ -76,14 +76,10 @@ class Roles:
 
     def times(self, columns: Mapping[str, np.ndarray]) -> Times:
         """The named column of times, or the one that is found among those with no other role."""
-        if self.time is False:
-            return Times()
-        if self.time is not None:
-            return Times(self.time, read_times(self.time, columns[self.time]))
         names, features = list(columns), set(self.features or ())
-        taken = set(replace(self, features=(), cluster=None).named(names))
+        taken = set(replace(self, features=(), cluster=None).named(names)) - {self.time}
         free = {name: columns[name] for name in self.used(names) if name not in taken}
-        return find_times(free, dropped=set(self.drop) - features)
+        return as_times(self.time, free, dropped=set(self.drop) - features)
 
     def named(self, names: Sequence[str]) -> list[str]:
         """The columns that these roles name."""

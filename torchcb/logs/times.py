@@ -8,13 +8,16 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from torchcb.data import Column, find, parse
+from torchcb.data.columns import DATE
 
 _TIME = r"time( ?stamp)?|date( ?time)?|ts|dt|epoch|when"
 _EVENT = r"event|log(ged)?|request(ed)?|decision|decided|impression|served|shown|sent|unix"
 #: Names that mean the row's own time, such as time, eventTime or date_utc.
 OWN_TIME = re.compile(rf"(({_EVENT}) ?)?({_TIME})( (utc|[mun]?s))?|({_EVENT}|created) (at|on)")
+#: Names that count time, as long as no other word comes before them.
+PERIOD = re.compile(r"day|week|month|year|round|step|t")
 #: Names that may mean it, such as day, order_date or updated_at, but not time_left.
-ANY_TIME = re.compile(rf"(.* )?({_TIME}|day|week|month|year|round|step|created|at|t)( utc)?")
+ANY_TIME = re.compile(rf"(.* )?({_TIME}|{PERIOD.pattern}|created|at)( utc)?")
 #: Numbers from here up are dates such as 20240131 or Unix times, and not durations.
 LEAST_STAMP = 10**7
 #: A column runs with the rows, or against them, if its correlation with their order is this.
@@ -26,12 +29,12 @@ class Times(NamedTuple):
     """When a log's rows happened.
 
     Attributes:
-        column: The name of the column that the times came from, if it is no feature.
+        columns: The names of the columns that are no features, since they hold times.
         values: (n,) the times, if there are any.
         doubt: Why the rows cannot be put in order without being told how, if they cannot.
     """
 
-    column: str | None = None
+    columns: tuple[str, ...] = ()
     values: np.ndarray | None = None
     doubt: str | None = None
 
@@ -45,27 +48,32 @@ def may_be_time(name: str) -> bool:
     return _is_own(name) or bool(ANY_TIME.fullmatch(_words(name)))
 
 
-def as_times(time: Any, columns: Mapping[str, np.ndarray]) -> Times:
-    """A log's argument `time`: None to find it, a column's name, False, or the times."""
-    if time is None:
-        return find_times(columns)
-    if isinstance(time, str):
-        name = find(time, columns, "time")
-        return Times(name, read_times(name, columns[name]))
-    return time if isinstance(time, Times) else Times(values=None if time is False else time)
+def as_times(time: Any, columns: Mapping[str, np.ndarray], dropped: Collection[str] = ()) -> Times:
+    """A log's argument `time`: None to find it, a column's name, False, or the times.
 
-
-def find_times(columns: Mapping[str, np.ndarray], dropped: Collection[str] = ()) -> Times:
-    """The column of times among these. In order of preference, that is
-
-    1. "timestamp";
-    2. a column named as the row's own time, of dates or Unix times, or that runs with the rows;
-    3. any other that runs with the rows, and holds dates or has a name that speaks of time.
-
-    Of two alike, it is the one with more different times. One of the last kind that holds small
-    numbers, such as a month, stays a feature. A "timestamp" must be readable unless `dropped`.
+    Whichever it is, dates under a name such as `time` are set aside: they cannot be a feature.
     """
-    found: dict[str, np.ndarray] = {}
+    if isinstance(time, Times):
+        return time
+    if time is None:
+        times = _find_times(columns, dropped)
+    elif isinstance(time, str):
+        name = find(time, columns, "time")
+        times = Times((name,), read_times(name, columns[name]))
+    else:
+        times = Times(values=None if time is False else time)
+    dates = (name for name, cells in columns.items() if _is_own(name) and _is_date(cells[0]))
+    return times._replace(columns=(*times.columns, *dates))
+
+
+def _find_times(columns: Mapping[str, np.ndarray], dropped: Collection[str]) -> Times:
+    """The times in "timestamp", which must be readable unless `dropped`; or else in the clocks.
+
+    A clock runs with or against the rows, and holds dates or has a name such as `time` or `day`;
+    or it holds dates, in any order, under a name for the row's own time. Any other column that
+    speaks of time and would change the order is a doubt.
+    """
+    clocks: dict[str, np.ndarray] = {}
     doubt = None
     for name, cells in columns.items():
         if not (may_be_time(name) or _starts_with_a_date(cells)):
@@ -79,18 +87,31 @@ def find_times(columns: Mapping[str, np.ndarray], dropped: Collection[str] = ())
                 doubt = str(error)
             continue
         if is_timestamp(name):
-            return Times(name, times)
-        if _has_trend(times) or (_is_own(name) and times.min() >= LEAST_STAMP):
-            found[name] = times
-        elif _is_own(name) and times.min() < times.max():
+            return Times((name,), times)
+        own, dated, trend = _is_own(name), times.min() >= LEAST_STAMP, _trend(times)
+        if (own and dated) or (trend and (own or dated or PERIOD.fullmatch(_words(name)))):
+            clocks[name] = times
+        elif (own or trend) and (np.diff(times) < 0).any():
             doubt = (
                 f"column {name!r}: it may say when each row happened, or be a quantity such as a "
                 f"duration; to order the rows by it pass time={name!r} (--time), or {IN_ORDER}"
             )
-    if not found:
-        return Times(doubt=doubt)
-    name = max(found, key=lambda name: (_is_own(name), len(np.unique(found[name]))))
-    return Times(name if _is_own(name) or found[name].min() >= LEAST_STAMP else None, found[name])
+    return _agreed(clocks, doubt) if clocks else Times(doubt=doubt)
+
+
+def _agreed(clocks: Mapping[str, np.ndarray], doubt: str | None) -> Times:
+    """The finest clock, if the others agree. The file's order must bear it out against a doubt."""
+    name = max(clocks, key=lambda name: (_is_own(name), len(np.unique(clocks[name]))))
+    times, order = clocks[name], np.argsort(clocks[name], kind="stable")
+    aside = (name,) if _is_own(name) or times.min() >= LEAST_STAMP else ()
+    for other, values in clocks.items():
+        if np.ptp(values) and _trend(values[order]) != 1:
+            doubt = (
+                f"columns {name!r} and {other!r}: they put the rows in different orders; pass the "
+                f"one that says when each decision was made as time (--time), or {IN_ORDER}"
+            )
+            return Times(aside, doubt=doubt)
+    return Times(aside, doubt=doubt) if doubt and not _trend(times) else Times(aside, times)
 
 
 def read_times(name: str, cells: np.ndarray) -> np.ndarray:
@@ -120,14 +141,18 @@ def _starts_with_a_date(cells: np.ndarray) -> bool:
     return cells.dtype.kind in "MOU" and bool(re.match(r"\s*\d{4}-\d\d-\d\d", str(cells[0])))
 
 
-def _has_trend(times: np.ndarray) -> bool:
-    """Whether they rise or fall through the rows: all the way, or apart from some jitter."""
+def _is_date(cell: Any) -> bool:
+    """Whether it is a date in any country's form."""
+    return bool(DATE.fullmatch(str(cell).strip()))
+
+
+def _trend(times: np.ndarray) -> int:
+    """1 if they rise through the rows and -1 if they fall, apart from some jitter; or else 0."""
     steps = np.diff(times)
-    if not steps.any():
-        return False
     if (steps >= 0).all() or (steps <= 0).all():
-        return True
-    return bool(abs(np.corrcoef(times, np.arange(len(times)))[0, 1]) >= TREND)
+        return int(np.sign(times[-1] - times[0]))
+    correlation = np.corrcoef(times, np.arange(len(times)))[0, 1]
+    return int(np.sign(correlation)) if abs(correlation) >= TREND else 0
 
 
 def _seconds(text: str) -> float:
