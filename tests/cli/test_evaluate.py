@@ -163,6 +163,7 @@ def test_an_agent_is_refused_on_its_own_rows(capsys, frame, tmp_path):
     status, _, err = run(capsys, frame[250:], tmp_path, "--agent", str(path))
     assert status == 1
     assert "--progressive" in err
+    assert run(capsys, frame[250:], tmp_path, "--agent", str(path), "--held-out")[0] == 0
     assert run(capsys, frame[300:], tmp_path, "--agent", str(path))[0] == 0
 
 

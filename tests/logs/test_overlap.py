@@ -148,3 +148,65 @@ def test_a_ledger_that_learns_out_of_time_order_is_refused_on_its_own_log(tmp_pa
             ids, _ = ledger.act(torch.ones(20, 1), now=now)
             ledger.reward(ids[:10], torch.rand(10, generator=stream) < 0.5, now=now)
     assert is_refused(Log.from_file(tmp_path / "log.jsonl")[1:], ledger.agent)
+
+
+@pytest.mark.parametrize("rows", [100, 40_000])
+def test_learned_rows_are_known_with_fewer_decimals(rows):
+    rng = np.random.default_rng(0)
+    x, reward = rng.normal(size=(2 * rows, 20)), rng.random(2 * rows)
+    action, propensity = rng.integers(2, size=2 * rows), np.full(2 * rows, 0.5)
+    agent = taught(Log(x, action, reward, propensity)[:rows])
+    exported = Log(x.round(6), action, reward.round(6), propensity)
+    assert is_refused(shuffled(exported[:rows]), agent)
+    assert not is_refused(exported[rows:], agent)
+
+
+def test_a_state_without_rough_hashes_loads_and_knows_its_rows():
+    state = taught(log := coins(300)).state_dict()
+    del state["row_sketch.rough"]
+    (agent := Uniform(log.spec)).load_state_dict(state)
+    assert is_refused(log, agent)
+    assert not is_refused(coins(300, 1), agent)
+
+
+@pytest.mark.parametrize("actions", [2, 10])
+def test_new_actions_for_the_rows_of_a_learned_table_are_refused(actions):
+    rng = np.random.default_rng(0)
+    x, label = rng.normal(size=(4000, 5)), rng.integers(actions, size=4000)
+
+    def simulated(rows):
+        action = rng.integers(actions, size=len(rows))
+        return Log(x[rows], action, action == label[rows], np.full(len(rows), 1 / actions))
+
+    table = np.arange(4000)
+    assert is_refused(simulated(table), taught(simulated(table)))
+    # Contexts that recur as often within each log are a population, and no table.
+    earlier, later = map(simulated, rng.integers(4000, size=(2, 4000)))
+    assert not is_refused(later, taught(earlier))
+
+
+@pytest.mark.parametrize("clustered", [False, True])
+@pytest.mark.parametrize("kind", ["switchback", "A/B"])
+def test_actions_that_are_kept_are_no_sign_of_learned_rows(kind, clustered):
+    for seed in range(8):
+        rng = np.random.default_rng(seed)
+        if kind == "switchback":
+            user = np.arange(4000) // 200
+            x, action = None, user % 2
+        else:
+            user = rng.integers(800, size=4000)
+            x, action = rng.normal(size=(800, 1))[user], rng.integers(2, size=800)[user]
+        reward = rng.random(4000) < (0.01 if seed else 0.3)
+        log = Log(x, action, reward, np.full(4000, 0.5), cluster=user if clustered else None)
+        agent = taught(log[:2000])
+        assert not is_refused(log[2000:], agent)
+        assert is_refused(log[:2000], agent)
+        if kind == "A/B" or not seed:
+            assert is_refused(log[1000:], agent)
+
+
+def test_the_refusal_names_the_way_past_it():
+    agent = taught(log := coins(300))
+    with pytest.raises(ValueError, match=r"held_out=True \(--held-out\)"):
+        evaluate(log, agent)
+    assert not is_refused(log, agent, held_out=True)

@@ -2,6 +2,7 @@
 
 A row's hash has 64 bits: the high ones depend on its context, action and reward, and the low ones
 on its context alone. Numbers are hashed as float32, so a row is the same in memory and in a file.
+A rough hash rounds them first, so that it is mostly the same in a file with fewer decimals too.
 The hashes are saved with an agent, and so are a part of the file's format.
 """
 
@@ -23,6 +24,8 @@ CONTEXT_BITS = 32
 CONTEXT_MASK = 2**CONTEXT_BITS - 1
 #: The most hashes in the sample, and the number of latest rows that are all kept.
 SAMPLE, LATEST = 2**14, 2**8
+#: The most rough hashes, and into how many steps they divide a unit of asinh(number).
+ROUGH, ROUGH_STEPS = 2**9, 2**10
 #: Only this many actions' features are hashed, since there may be thousands in each row.
 HASHED_ACTIONS = 8
 #: Sampled rows wait to be hashed together, until there are this many batches or a large one.
@@ -41,11 +44,13 @@ class RowSketch(Stateful):
         rows: The number of rows that were added.
         sample: The hashes of rows 0, `stride`, 2 `stride` and so on.
         latest: Those of the last `LATEST` rows, in order.
+        rough: The rough hashes of fewer evenly spaced rows.
     """
 
     rows: int
     sample: Tensor
     latest: Tensor
+    rough: Tensor
 
     def __init__(self) -> None:
         super().__init__()
@@ -53,7 +58,7 @@ class RowSketch(Stateful):
         #: The batches that hold the latest rows, each after the count of rows at its end.
         self._recent: deque[tuple[int, Batch]] = deque()
         self.register_number("rows", 0)
-        for name in ("sample", "latest"):
+        for name in ("sample", "latest", "rough"):
             self.register_resizable(name, torch.empty(0, dtype=torch.int64))
 
     @property
@@ -69,9 +74,10 @@ class RowSketch(Stateful):
         x, features, size = context.x, context.action_features, reward.shape[0]
         batch = x, features, decision.action, reward
         start, stride = self.rows, _stride(self.rows + size)
-        if stride > (before := _stride(start)):
+        if (thinning := _stride(start + size, ROUGH) // _stride(start, ROUGH)) > 1:
             self._hash_sampled()
-            self.sample = self.sample[:: stride // before].clone()
+            self.sample = self.sample[:: stride // _stride(start)].clone()
+            self.rough = self.rough[::thinning].clone()
         self.rows = start + size
         if (first := -start % stride) < size:
             self._sampled.append(batch if size == 1 else _copied(batch, slice(first, None, stride)))
@@ -86,19 +92,25 @@ class RowSketch(Stateful):
         self._hash_sampled()
         recent, self._recent = self._recent, deque()
         batches = [_copied(batch, slice(-LATEST, None)) for _, batch in recent]
-        self.latest = torch.cat([self.latest, *_hash_batches(batches)])[-LATEST:].clone()
+        hashes = [hash_rows(*batch) for batch in _by_shape(batches)]
+        self.latest = torch.cat([self.latest, *hashes])[-LATEST:].clone()
 
     def _hash_sampled(self) -> None:
         sampled, self._sampled = self._sampled, []
-        self.sample = torch.cat([self.sample, *_hash_batches(sampled)])
+        step = _stride(self.rows, ROUGH) // self.stride
+        for batch in _by_shape(sampled):
+            few = _copied(batch, slice(-len(self.sample) % step, None, step))
+            self.rough = torch.cat([self.rough, hash_roughly(*few)])
+            self.sample = torch.cat([self.sample, hash_rows(*batch)])
 
     def _save_to_state_dict(self, *arguments: Any) -> None:
         self.flush()
         super()._save_to_state_dict(*arguments)
 
-    def _load_from_state_dict(self, *arguments: Any) -> None:
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:
         self.flush()
-        super()._load_from_state_dict(*arguments)
+        state.setdefault(prefix + "rough", self.rough[:0])  # earlier files have none
+        super()._load_from_state_dict(state, prefix, *rest)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         self.flush()
@@ -118,9 +130,27 @@ def hash_rows(
         context += _hash(x, 1)
     if action_features is not None:
         context += _hash(action_features[:, :HASHED_ACTIONS], 2**32)
-    context &= CONTEXT_MASK
+    return with_outcome(context, action, reward)
+
+
+def hash_roughly(
+    x: Tensor | None, action_features: Tensor | None, action: Tensor, reward: Tensor
+) -> Tensor:
+    """(B,) the rough hashes of B rows."""
+    features = None if action_features is None else _rounded(action_features[:, :HASHED_ACTIONS])
+    return hash_rows(None if x is None else _rounded(x), features, action, _rounded(reward))
+
+
+def with_outcome(hashes: Tensor, action: Tensor, reward: Tensor) -> Tensor:
+    """(B,) the hashes that these rows' contexts have with these actions and rewards."""
+    context = hashes & CONTEXT_MASK
     row = _mix((action.long() << 32 | context) * GOLDEN + _bits(reward))
     return row & ~CONTEXT_MASK | context
+
+
+def _rounded(values: Tensor) -> Tensor:
+    """To about three decimals, or three digits if large. No round number lies at a step's edge."""
+    return values.detach().float().asinh().mul_(ROUGH_STEPS).add_(0.382).floor_()
 
 
 def _hash(values: Tensor, salt: int) -> Tensor:
@@ -145,8 +175,8 @@ def _mix(keys: Tensor) -> Tensor:
     return (keys ^ keys >> 32) * GOLDEN
 
 
-def _stride(rows: int) -> int:
-    return 1 << (max(rows - 1, 0) // SAMPLE).bit_length()
+def _stride(rows: int, most: int = SAMPLE) -> int:
+    return 1 << (max(rows - 1, 0) // most).bit_length()
 
 
 def _copied(batch: Batch, rows: slice) -> Batch:
@@ -156,10 +186,10 @@ def _copied(batch: Batch, rows: slice) -> Batch:
     return tuple(None if part is None else part[rows].clone() for part in parts)
 
 
-def _hash_batches(batches: list[Batch]) -> Iterator[Tensor]:
-    """Hash each run of batches of one shape together."""
+def _by_shape(batches: list[Batch]) -> Iterator[Batch]:
+    """Each run of batches of one shape, as one."""
     for _, run in groupby(batches, lambda batch: (_row_shape(batch[0]), _row_shape(batch[1]))):
-        yield hash_rows(*map(_joined, zip(*run, strict=True)))
+        yield tuple(map(_joined, zip(*run, strict=True)))
 
 
 def _row_shape(part: Tensor | None) -> tuple[int, ...] | None:

@@ -40,6 +40,11 @@ def make_parser() -> ArgumentParser:
         help="score each row, in time order, before a copy of the agent learns it",
     )
     add(
+        "--held-out",
+        action="store_true",
+        help="the agent has learned from none of the rows, even if they match some that it has",
+    )
+    add(
         "--model",
         metavar="PATTERN",
         help=f"predicted rewards, or none; by default {MODEL}, or else a cross-fitted ridge",
@@ -77,11 +82,13 @@ def main(arguments: list[str]) -> None:
     if options.progressive and not options.agent:
         raise ValueError("--progressive: expected --agent, the agent that is to learn")
     agent = load(options.agent) if options.agent else None
-    settings = ("reward_range", "confidence", "switch", "shrinkage", "seed", "progressive")
+    settings = ("reward_range", "confidence", "switch", "shrinkage", "seed")
     evaluation = evaluate(
         read_log(options, agent),
         "uniform" if options.target == "uniform" else agent,
         False if options.model == "none" else None,
+        progressive=options.progressive,
+        held_out=options.held_out,
         **{name: getattr(options, name) for name in settings},
     )
     if options.json:

@@ -30,6 +30,7 @@ def evaluate(
     *,
     cluster: Any = None,
     progressive: bool = False,
+    held_out: bool = False,
     reward_range: tuple[float, float] | None = None,
     confidence: float = 0.95,
     switch: float = 5.0,
@@ -53,6 +54,7 @@ def evaluate(
             such as one user's. By default, the log's own `cluster`.
         progressive: Go through the log in time order, and score each row before a copy of the
             agent learns it. The estimates are then of what the agent would earn as it learns.
+        held_out: You know that the agent has learned from none of the rows, so do not check.
         reward_range: The lowest and highest possible reward. By default, those in the log.
         confidence: The intervals' level.
         switch: The weight above which "switch_dr" trusts the model alone.
@@ -71,7 +73,7 @@ def evaluate(
         check_range("reward", log.reward, *bounds, f"{bounds[0]:g} to {bounds[1]:g} (reward_range)")
     if cluster is not None:
         log = log.clustered(cluster)
-    rows = weigh(log, target, model, check_seed(seed), progressive)
+    rows = weigh(log, target, model, check_seed(seed), progressive, held_out)
     return _Judge(rows, bounds, confidence).evaluation(switch, shrinkage)
 
 

@@ -6,12 +6,14 @@ logarithm of an e-value: on a log of new rows, that exceeds c with probability a
 
 import copy
 import math
+from collections.abc import Iterator
 
 import torch
 from torch import Tensor
 
 from torchcb.agents import Agent
-from torchcb.agents.sketch import CONTEXT_MASK, hash_rows
+from torchcb.agents.sketch import CONTEXT_MASK, RowSketch, hash_roughly, hash_rows, with_outcome
+from torchcb.core import generator
 from torchcb.logs.log import Log
 
 #: The e-value at which matching rows are taken for learned ones. The bound is loose for them.
@@ -26,26 +28,58 @@ def refuse_learned_rows(agent: Agent, log: Log) -> None:
     """Refuse a log, read under the agent's schema, if the agent has learned from rows of it."""
     with agent.mutex:
         sketch = copy.deepcopy(agent.row_sketch).cpu()
-    if not sketch.rows:
-        return
-    keys = torch.cat([_hashes(part) for _, part in log.tiles()])
-    known, propensity = torch.cat([sketch.sample, sketch.latest]), torch.as_tensor(log.propensity)
-    by_row = matching_rows(known.unique(), keys, log.action, propensity)
-    by_counts = matching_counts(sketch.sample, keys)
-    # A ledger logs rows in the order that it learns them, and a warm start learns in time order.
-    orders = [(keys, propensity)]
-    if (order := log.time_order()) is not None:
-        orders.append((keys[order], propensity[order]))
-    runs = [(part[:RUN], sketch.stride) for part in sketch.sample.chunk(RUNS)]
-    runs.append((sketch.latest[-RUN:], 1))
-    by_run = max(matching_run(*run, *rows) for run in runs for rows in orders)
-    if by_row > math.log(ROW_EVIDENCE) or max(by_run, by_counts) > math.log(LOG_EVIDENCE):
+    if sketch.rows and _has_learned(sketch, log):
         raise ValueError(
             "log: the agent has learned from some of these rows, so it would look better than it "
             "is. Evaluate an agent that has not with progressive=True (--progressive), which "
             "scores each row before it is learned; or teach one the first part of log.split(), "
-            "and evaluate it on the second"
+            "and evaluate it on the second. If these rows are new and only repeat earlier ones, "
+            "as a returning user's may, pass held_out=True (--held-out)"
         )
+
+
+def _has_learned(sketch: RowSketch, log: Log) -> bool:
+    keys, rough = (torch.cat(tiles) for tiles in zip(*_hashes(log), strict=True))
+    # A ledger logs rows in the order that it learns them, and a warm start learns in time order.
+    in_time = log.time_order()
+    orders: list[Tensor | slice] = [slice(None)] if in_time is None else [slice(None), in_time]
+    propensity, contexts = torch.as_tensor(log.propensity), keys & CONTEXT_MASK
+    groups, last = [contexts] if log.cluster is None else [contexts, log.cluster], orders[-1]
+    kept = max(_kept_share(group[last], log.action[last], propensity[last]) for group in groups)
+
+    known, chance = torch.cat([sketch.sample, sketch.latest]).unique(), propensity.clamp(min=kept)
+    by_row = matching_rows(known, keys, log.action, chance)
+    if len(sketch.rough):
+        by_row = max(by_row, matching_rows(sketch.rough.unique(), rough, log.action, chance))
+    runs = [(part[:RUN], sketch.stride) for part in sketch.sample.chunk(RUNS)]
+    runs.append((sketch.latest[-RUN:], 1))
+    if kept and len(keys) <= sketch.rows:  # rare rewards say too little in a short run
+        runs.append((sketch.sample, sketch.stride))
+    by_log = [matching_counts(sketch.sample, keys), matching_rewards(sketch.sample, keys, log)]
+    for order in orders:
+        rows = keys[order]
+        chance = _chance_in_turn(rows, log.reward[order]) if kept else propensity[order]
+        by_log += [matching_run(*run, rows, chance) for run in runs]
+    return by_row > math.log(ROW_EVIDENCE) or max(by_log) > math.log(LOG_EVIDENCE)
+
+
+def _kept_share(group: Tensor, action: Tensor, propensity: Tensor) -> float:
+    """The share of rows with the action of their group's last row; 0 if fresh draws explain it.
+
+    Where a user keeps one action, or a period does, a matching action says that much less.
+    """
+    group, order = group.sort(stable=True)
+    follows = group.diff() == 0
+    kept = (action[order].diff() == 0)[follows]
+    evidence = _bet(kept / propensity[order][1:][follows])
+    return kept.double().mean().item() if evidence > math.log(ROW_EVIDENCE) else 0.0
+
+
+def _chance_in_turn(keys: Tensor, reward: Tensor) -> Tensor:
+    """(n,) how often the log has each row's context and reward, after the context before it."""
+    before = keys.roll(1) & CONTEXT_MASK
+    pairs = with_outcome(keys, torch.zeros_like(keys), reward) + before
+    return _copies(pairs) / _copies(before)
 
 
 def matching_rows(known: Tensor, keys: Tensor, action: Tensor, propensity: Tensor) -> float:
@@ -77,8 +111,7 @@ def matching_rows(known: Tensor, keys: Tensor, action: Tensor, propensity: Tenso
         return 0.0
     n = context.bincount(minlength=len(contexts))
     _, group, m = (action * len(contexts) + context).unique(return_inverse=True, return_counts=True)
-    _, copy, copies = keys.unique(return_inverse=True, return_counts=True)
-    d = group.bincount((copies[copy] > 1).double())
+    d = group.bincount((_copies(keys) > 1).double())
     p = group.bincount(propensity) / m
     q = (n[context] * p[group]).clamp(max=1) * ((d.sqrt() + 5).square() / m).clamp(max=1)[group]
 
@@ -88,10 +121,11 @@ def matching_rows(known: Tensor, keys: Tensor, action: Tensor, propensity: Tenso
     return max(_bet(payoff[n[context_of_known] > 0]), _bet((matches / propensity)[known_once]))
 
 
-def matching_run(run: Tensor, stride: int, keys: Tensor, propensity: Tensor) -> float:
+def matching_run(run: Tensor, stride: int, keys: Tensor, chance: Tensor) -> float:
     """Evidence from a run of hashes that the log has once, in the same order and `stride` apart.
 
-    New rows play those actions in one of n places with probability at most n prod(propensity).
+    If each new row has at most this `chance` to be what it is, such as its propensity, then they
+    make the run in one of n places with probability at most n prod(chance).
     """
     places = max(len(keys) - stride * (len(run) - 1), 0)
     starts = (keys[:places] == run[0]).nonzero().squeeze(1)
@@ -101,7 +135,30 @@ def matching_run(run: Tensor, stride: int, keys: Tensor, propensity: Tensor) -> 
             return 0.0
     if len(starts) > 1:  # rows that repeat in a cycle were not drawn at random
         return 0.0
-    return -propensity[int(starts) :: stride][: len(run)].log().sum().item() - math.log(places)
+    return -chance[int(starts) :: stride][: len(run)].log().sum().item() - math.log(places)
+
+
+def matching_rewards(sample: Tensor, keys: Tensor, log: Log) -> float:
+    """Evidence from known contexts whose rewards are the known ones, whenever their actions are.
+
+    That is a log made by drawing new actions for the rows of a table. Each row's reward is set
+    against that of another row with its action: if it is new, either is as likely to match.
+
+    Rewards also match where contexts recur and decide them. But if the log's m rows and the
+    sample's n have one source, and t contexts are in the log twice, then by Good and Turing's
+    estimate at most 2 t n / m of those that are in it once are known. Only far more count.
+    """
+    copies = _copies(contexts := keys & CONTEXT_MASK)
+    lone = (copies == 1) & torch.isin(contexts, sample & CONTEXT_MASK)
+    twice = ((copies == 2).sum() / 2).sqrt().add(2).square()  # with room for its error
+    if lone.sum() <= 4 * twice * len(sample) / len(keys):
+        return 0.0
+    rows = lone.nonzero().squeeze(1)
+    rows = rows[torch.randperm(len(rows), generator=generator(0, "swap"), device="cpu")]
+    rows = rows[log.action[rows].argsort(stable=True)]
+    swapped = with_outcome(keys[rows], log.action[rows], log.reward[rows].roll(1))
+    own, other = (torch.isin(hashes, sample).double() for hashes in (keys[rows], swapped))
+    return _bet(1 + own - other)
 
 
 def matching_counts(sample: Tensor, keys: Tensor) -> float:
@@ -115,9 +172,18 @@ def matching_counts(sample: Tensor, keys: Tensor) -> float:
     return ((counts + 1).lgamma() - counts * (counts / n).log()).sum().item() - math.lgamma(n + 1)
 
 
-def _hashes(log: Log) -> Tensor:
-    context = log.context
-    return hash_rows(context.x, context.action_features, log.action, log.reward)
+def _hashes(log: Log) -> Iterator[tuple[Tensor, Tensor]]:
+    """The exact and the rough hashes of each tile."""
+    for _, part in log.tiles():
+        context = part.context
+        rows = context.x, context.action_features, part.action, part.reward
+        yield hash_rows(*rows), hash_roughly(*rows)
+
+
+def _copies(values: Tensor) -> Tensor:
+    """(n,) how many of the values equal each one, in float64."""
+    _, index, counts = values.unique(return_inverse=True, return_counts=True)
+    return counts[index].double()
 
 
 def _bet(payoff: Tensor) -> float:

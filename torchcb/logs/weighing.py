@@ -50,7 +50,9 @@ class Weighed:
 
 
 @torch.no_grad()
-def weigh(log: Log, target: Any, model: Any, seed: int, progressive: bool) -> Weighed:
+def weigh(
+    log: Log, target: Any, model: Any, seed: int, progressive: bool, held_out: bool
+) -> Weighed:
     """The arguments are those of `evaluate`."""
     if log.propensity is None:
         raise ValueError("log: expected propensities, which evaluation needs, got none")
@@ -60,7 +62,8 @@ def weigh(log: Log, target: Any, model: Any, seed: int, progressive: bool) -> We
         model = None
     if isinstance(target, Agent):
         log = log.under(target.schema)
-        refuse_learned_rows(target, log)
+        if not held_out:
+            refuse_learned_rows(target, log)
     if progressive:
         policy, log = _of_agent(Progressive(target)), log.in_time_order()
     else:
