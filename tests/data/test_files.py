@@ -8,6 +8,7 @@ from functools import partial
 
 import duckdb
 import numpy as np
+import pandas as pd
 import pytest
 
 from torchcb import Log
@@ -496,3 +497,43 @@ def test_a_byte_order_mark_is_no_part_of_the_first_name(encoding, name, tmp_path
 def test_spaces_within_a_quoted_cell_stay(tmp_path):
     (path := tmp_path / "t.csv").write_text('A title\na,b\n1,"x,  ""y"" z"\n2,   "x,  "" "\n')
     assert read_file(path)["b"].tolist() == ['x,  "y" z', 'x,  "']
+
+
+@pytest.mark.parametrize("name", ["Total", "North Total"])
+def test_a_row_of_totals_is_refused_from_every_source(name, tmp_path):
+    rows = np.arange(40)
+    frame = pd.DataFrame({"region": list("NS") * 20, "action": rows % 2, "reward": rows % 7})
+    frame.loc[40] = [name, frame.action.sum(), frame.reward.sum()]
+    frame.to_json(lines := tmp_path / "t.jsonl", orient="records", lines=True)
+    duckdb.read_json(str(lines)).write_parquet(str(parquet := tmp_path / "t.parquet"))
+    for read in (
+        partial(Table.from_file, lines, rewards=["action", "reward"]),
+        partial(Table.from_file, parquet, rewards=["action", "reward"]),
+        partial(Table, frame[["region"]], rewards=frame[["action", "reward"]].to_numpy()),
+        partial(Table, frame, labels="region"),
+        partial(Log.from_table, frame, propensity=None),
+    ):
+        with pytest.raises(ValueError, match="row 41 looks like the totals"):
+            read()
+
+
+@pytest.mark.parametrize("rows", [40, 200])
+@pytest.mark.parametrize(("step", "blank"), [(1, True), (10, False), (-10, True)])
+def test_a_counter_may_have_a_blank_or_a_longer_step(rows, step, blank):
+    customer = 10_000.0 + step * np.arange(rows)
+    customer[[0, 7] if blank else []] = np.nan
+    table = Table({"customer": customer, "size": np.arange(rows) % 7}, np.arange(rows) < 20)
+    assert (table.schema.columns, table.left_out) == (["size"], ["customer"])
+
+
+def test_a_column_that_is_left_out_is_named(save, tmp_path, capsys, caplog):
+    path = save(with_column("year", range(1900, 2024)))
+    options = "--label", "action", "--oracle", "Ridge", "--rounds", "2"
+    assert main(["train", "--data", str(path), *options, "--out", str(tmp_path / "run")]) == 0
+    assert re.search("left out.*--keep.*: year", capsys.readouterr().err)
+    assert "'year' counts the rows" in caplog.text
+
+
+def test_the_mark_of_utf_8_beats_another_encoding(read):
+    assert read(CLEAN.encode("utf-8-sig"), encoding="cp1252") == EXPECTED
+    assert read(gzip.compress(CLEAN.encode("utf-8-sig")), "a.csv.gz", encoding="cp1252") == EXPECTED

@@ -189,6 +189,8 @@ def describe(env: Environment, rounds: int) -> str:
     texts = [f"{name} ({counted(len(of), 'value')})" for name, of in schema.categories.items()]
     parts = {"number": schema.numbers, "text": texts, "action": schema.actions}
     lines = [f"  {counted(len(of), kind)}: {some(of)}" for kind, of in parts.items() if of]
+    if isinstance(env, Table) and env.left_out:
+        lines.append(f"  left out, as empty or an index (see --keep): {some(env.left_out)}")
     return "\n".join([f"{playing} a table with", *lines])
 
 

@@ -1,5 +1,6 @@
 """Turn a table's columns into feature rows."""
 
+import logging
 import re
 import warnings
 from collections.abc import Mapping, Sequence
@@ -169,9 +170,14 @@ def _scales(numbers: np.ndarray, gaps: list[int]) -> tuple[np.ndarray, np.ndarra
 
 def _numbers_the_rows(column: Column, words: str, is_index: bool) -> bool:
     """An index or an id gives the label away in a table that is sorted by label."""
-    if _is_counter(column):
-        return True
     named = INDEX_NAME.fullmatch(words) or NUMBER_NAME.fullmatch(words)
+    if _is_counter(column):
+        if not named:  # it may be a quantity, such as a year
+            logging.getLogger(__name__).warning(
+                "column %r counts the rows, so it is left out; to use it, list it in keep (--keep)",
+                column.name,
+            )
+        return True
     if not named or _has_fractions(column.values):
         return False
     # An index starts again where frames were joined.
@@ -179,9 +185,13 @@ def _numbers_the_rows(column: Column, words: str, is_index: bool) -> bool:
 
 
 def _is_counter(column: Column) -> bool:
-    """Whether it counts the rows, up or down. A long one may skip rows that were deleted."""
-    values = column.values
-    if column.categories is not None or len(values) < COUNTER_ROWS:
+    """Whether it counts the rows, up or down. A long one may skip rows that were deleted.
+
+    One whose numbers are too large for ages or years may count in any step.
+    """
+    if column.categories is not None:
+        return False
+    if len(values := column.values[~column.missing()]) < COUNTER_ROWS:
         return False
     rising = values if values[0] < values[-1] else values[::-1]
     if not (np.diff(rising[:COUNTER_ROWS]) >= 1).all():  # most columns end here
@@ -189,9 +199,12 @@ def _is_counter(column: Column) -> bool:
     steps = np.diff(rising)
     if not (steps >= 1).all() or _has_fractions(values):
         return False
+    step = steps.min() if rising[-1] > LAST_YEAR else 1
     if len(values) < LONG_COUNTER_ROWS:
-        return bool((steps == 1).all() and (rising[0] in (0, 1) or rising[0] > LAST_YEAR))
-    return bool((steps == 1).mean() > 0.5)
+        blanks = len(column.values) - len(values)
+        even = rising[-1] - rising[0] <= step * (len(steps) + blanks)
+        return bool(even and (rising[0] in (0, 1) or rising[0] > LAST_YEAR))
+    return bool((steps == step).mean() > 0.5)
 
 
 def _has_fractions(numbers: np.ndarray | None) -> bool:

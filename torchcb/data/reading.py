@@ -53,7 +53,7 @@ def read_file(
         raise ValueError(f"{path}: it has a header, but no rows")
     if table is None:
         refuse_misplaced_header(path, columns)
-        refuse_totals(path, columns)
+    refuse_totals(path, columns.values())
     return columns
 
 

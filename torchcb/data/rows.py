@@ -1,6 +1,7 @@
 """The rows of a spreadsheet that are not data: blank ones, totals, and a header out of place."""
 
 import re
+from collections.abc import Iterable
 from pathlib import Path
 
 import numpy as np
@@ -30,28 +31,29 @@ def without_blank_rows(columns: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
     return {name: cells[~blank] for name, cells in columns.items()}
 
 
-def refuse_totals(path: Path, columns: dict[str, np.ndarray]) -> None:
+def refuse_totals(source: Path | str, columns: Iterable[np.ndarray]) -> None:
     """Refuse a row that sums or averages others, by its name and its numbers.
 
     In the first or the last row, either a lone "Total" or the sums are enough.
     """
-    texts = [np.ma.filled(cells, "") for cells in columns.values() if cells.dtype == object]
-    numbers = [np.ma.filled(cells, 0) for cells in columns.values() if cells.dtype != object]
-    for row in (len(next(iter(columns.values()))) - 1, 0):
-        named = any(
-            TOTAL.fullmatch(cells[row]) and (cells == cells[row]).sum() == 1 for cells in texts
-        )
-        sums = [_is_sum(cells, row) for cells in numbers if cells[row]]
+    flat = [cells for cells in columns if cells.ndim == 1]
+    if len(sizes := set(map(len, flat))) != 1 or 0 in sizes:
+        return  # whoever reads the columns says what is wrong with them
+    texts = [_texts(cells) for cells in flat if cells.dtype.kind in "OU"]
+    measured = [cells for cells in flat if cells.dtype.kind in "iuf"]
+    numbers = [np.ma.filled(cells, 0) for cells in measured]
+    for row in (sizes.pop() - 1, 0):
+        named = any(TOTAL.fullmatch(cells[row]) and cells.count(cells[row]) == 1 for cells in texts)
+        sums = [_is_sum(cells, row) for cells in numbers if 0 < abs(cells[row]) < np.inf]
         if named or 2 * sum(sums) > len(sums):
             raise ValueError(
-                f"{path}: row {row + 1} looks like the totals of the other rows; delete it, "
+                f"{source}: row {row + 1} looks like the totals of the other rows; delete it, "
                 "or if it is data, move it among them"
             )
-    measured = [cells for cells in columns.values() if cells.dtype != object]
     for cells in texts if measured else ():
-        if (found := _first_summary(cells.tolist(), measured)) is not None:
+        if (found := _first_summary(cells, measured)) is not None:
             raise ValueError(
-                f"{path}: row {found + 1}, {cells[found]!r:.40}, looks like the totals or averages "
+                f"{source}: row {found + 1}, {cells[found]!r:.40}, looks like the totals or averages "
                 "of other rows; delete such rows, or if it is data, give it another name"
             )
 
@@ -74,6 +76,10 @@ def refuse_misplaced_header(path: Path, columns: dict[str, np.ndarray]) -> None:
         and all(np.ma.filled(cells == name, False).any() for name, cells in texts.items())
     ):
         raise ValueError(f"{path}: its first line looks like data; add a header of names above it")
+
+
+def _texts(cells: np.ndarray) -> list[str]:
+    return [cell if isinstance(cell, str) else "" for cell in cells.tolist()]
 
 
 def _only_the_first_is_alone(cells: np.ndarray) -> bool:

@@ -34,10 +34,11 @@ def is_utf8(encoding: str) -> bool:
 
 @contextmanager
 def opened(path: Path, encoding: str) -> Iterator[TextIO]:
-    """The text, with no byte-order mark and one kind of line end."""
-    codec = UTF8 if is_utf8(encoding) else encoding
+    """The text, with no byte-order mark and one kind of line end. UTF-8's mark beats `encoding`."""
+    with _intact(path), _open(path, "rb") as start:
+        encoding = UTF8 if is_utf8(encoding) or start.read(3) == codecs.BOM_UTF8 else encoding
     try:
-        with _intact(path), _open(path, "rt", codec) as file:
+        with _intact(path), _open(path, "rt", encoding) as file:
             if file.read(1) != "\ufeff":
                 file.seek(0)
             yield file

@@ -25,6 +25,7 @@ from torchcb.data.columns import (
     refuse_formula_errors,
 )
 from torchcb.data.encoding import coded, parse_features, side_by_side
+from torchcb.data.rows import refuse_totals
 from torchcb.data.text import UTF8
 from torchcb.envs.base import Environment, Rounds
 
@@ -52,9 +53,10 @@ class Table(Environment):
 
     Attributes:
         action_names: The label, or the column of rewards, that each action stands for.
+        left_out: The columns that are no features, since they are empty or number the rows.
     """
 
-    unsaved = ("action_names", "schema", "_x", "_answers", "_shuffle")
+    unsaved = ("action_names", "left_out", "schema", "_x", "_answers", "_shuffle")
     length: int
 
     def __init__(
@@ -98,8 +100,12 @@ class Table(Environment):
             len(self.action_names),
             reward_range=bounds if bounds[0] < bounds[1] else None,
         )
+        self.left_out: list[str] = []
         if isinstance(self._x, Features):
             self.schema = replace(self._x.schema, actions=self.action_names)
+            if schema is None and is_named(features):
+                used = set(self.schema.columns)
+                self.left_out = [name for name in features if name not in used]
         self.length = len(self._x) * passes
         stored = (self._x.numbers, self._x.hot) if isinstance(self._x, Features) else (self._x,)
         self.checksum = digest(*stored, self._answers)
@@ -229,6 +235,9 @@ def _apart(
     declared = [
         str(name) for name in getattr(table, "columns", ()) if str(table[name].dtype) == "category"
     ]
+    if not isinstance(labels, Column):  # or else `read_file` has seen the whole rows
+        given = [as_array(labels)] if rewards is None else as_columns(rewards, "rewards").values()
+        refuse_totals("features", [*columns.values(), *given])
     if isinstance(labels, str):
         labels = _parse_labels(name := find(labels, columns, "labels"), columns[name])
     answers = as_columns(rewards) if is_named(rewards) else [str(getattr(labels, "name", None))]

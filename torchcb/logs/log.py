@@ -24,6 +24,7 @@ from torchcb.core.records import Rows, take
 from torchcb.data import Column, Features, Schema, as_columns, read_file
 from torchcb.data.columns import among, as_array, as_list, counted, is_named
 from torchcb.data.encoding import coded, parse_features
+from torchcb.data.rows import refuse_totals
 from torchcb.data.text import UTF8
 from torchcb.logs.clusters import as_clusters
 from torchcb.logs.fields import (
@@ -182,7 +183,9 @@ class Log:
                 drop: Columns to leave out.
         """
         columns = as_columns(table, "table")
-        return cls._from_columns(columns, _roles(options).among(list(columns)), options)
+        roles = _roles(options).among(list(columns))
+        refuse_totals("table", (columns[name] for name in roles.used(list(columns))))
+        return cls._from_columns(columns, roles, options)
 
     @classmethod
     def from_decision(cls, decision: Decision, reward: Any, **options: Any) -> Self:
