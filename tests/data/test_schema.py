@@ -3,6 +3,7 @@ import pandas as pd
 import pytest
 import torch
 
+from torchcb import Uniform
 from torchcb.envs import Table
 
 ROWS = {
@@ -55,3 +56,17 @@ def test_actions_have_names():
 def test_bad_rows_are_refused(change, message):
     with pytest.raises(ValueError, match=message):
         SCHEMA.encode({name: cells for name, cells in (ROWS | change).items() if cells})
+
+
+def test_an_agent_reads_every_kind_of_named_row_by_name():
+    frame = pd.DataFrame({"age": [20.0, 50.0], "income": [3e4, 9e4]})
+    table = Table(frame, [0, 1])
+    agent = Uniform(table.spec)
+    agent.schema = table.schema
+    request = {"income": 3e4, "tags": ["a", ["b"]], "Age": 20}
+    for row in (frame.iloc[0], next(frame.itertuples(index=False)), request):
+        for rows in (row, [row]):
+            assert agent.act(rows).context.x.tolist() == [[-1, -1]]
+    assert len(agent.act(frame.to_dict("list") | {"page": 1, "tags": ["a"]})) == 2
+    with pytest.raises(ValueError, match="one length, got a single value, 2"):
+        agent.act({"age": 20, "income": [1, 2]})

@@ -46,9 +46,10 @@ def build_context(
 
 
 def has_names(x: Any) -> bool:
-    """Whether x is raw rows: a data frame, a dict, or a list of dicts."""
+    """Whether x is raw rows: a data frame; a dict, a Series or a named tuple; or a list of them."""
     first = x[0] if isinstance(x, list | tuple) and x else x
-    return isinstance(first, Mapping) or hasattr(x, "columns")
+    marks = ("keys", "_asdict", "columns")
+    return isinstance(first, Mapping) or any(hasattr(v, m) for v in (x, first) for m in marks)
 
 
 def refuse_several(x: Any) -> None:

@@ -18,6 +18,7 @@ from torchcb.data.columns import (
     as_array,
     as_columns,
     find_all,
+    is_named,
     parse,
     read_number,
     read_numbers,
@@ -76,7 +77,8 @@ class Schema:
         """(B, size) features of raw rows. Columns go by name, and others are ignored.
 
         Args:
-            rows: One row as a dict, a list of them, a dict of columns, or a data frame.
+            rows: One row as a dict, a Series or a named tuple; a list of them; a dict of
+                columns; or a data frame.
                 Every row needs every column; a missing value is None.
         """
         return self.expand(*self.compact(rows))
@@ -178,16 +180,39 @@ def as_numbers(name: str, cells: np.ndarray, required: bool = True) -> np.ndarra
 
 def _columns(rows: Any, names: list[str]) -> tuple[int, list[Any]]:
     """The number of rows, and the named columns: as tuples if they came row by row."""
-    if isinstance(rows, Mapping) and all(map(_is_cell, rows.values())):
-        rows = [rows]
-    if isinstance(rows, list | tuple) and all(isinstance(row, Mapping) for row in rows):
-        cells = (_cells(row, names, number) for number, row in enumerate(rows, 1))
-        return len(rows), list(zip(*cells, strict=True)) or [()] * len(names)
+    rows = _as_mapping(rows)
+    if isinstance(rows, Mapping):
+        rows = _needed(rows, names)
+        rows = [rows] if all(map(_is_cell, rows.values())) else rows
+    if isinstance(rows, list | tuple):
+        records = list(map(_as_mapping, rows))
+        if all(isinstance(row, Mapping) for row in records):
+            cells = (_cells(row, names, number) for number, row in enumerate(records, 1))
+            return len(rows), list(zip(*cells, strict=True)) or [()] * len(names)
     table = as_columns(rows, "rows")
     columns = [table[name] for name in find_all(names, table, "rows")]
-    if len(sizes := set(map(len, columns or table.values()))) != 1:
-        raise ValueError(f"rows: expected columns of one length, got {sorted(sizes)}")
-    return sizes.pop(), columns
+    if len(sizes := {cells.shape[:1] for cells in columns or table.values()}) != 1:
+        got = ", ".join(str(size[0]) if size else "a single value" for size in sorted(sizes))
+        raise ValueError(f"rows: expected columns of one length, got {got}")
+    return sizes.pop()[0], columns
+
+
+def _as_mapping(row: Any) -> Any:
+    """A Series or a named tuple as a dict, and anything else as it is."""
+    if is_named(row):
+        return row
+    if hasattr(row, "keys"):
+        return dict(row)
+    return row._asdict() if hasattr(row, "_asdict") else row
+
+
+def _needed(rows: Mapping[Any, Any], names: list[str]) -> Mapping[Any, Any]:
+    """Without the other keys, whose values say nothing of whether this is one row or many."""
+    keys = names
+    if not all(map(rows.__contains__, names)):
+        spelt = {str(key): key for key in rows}
+        keys = [spelt[name] for name in find_all(names, spelt, "rows")]
+    return {key: rows[key] for key in keys} or rows
 
 
 def _is_cell(value: Any) -> bool:
