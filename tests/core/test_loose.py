@@ -181,3 +181,55 @@ def test_a_subclass_of_a_built_in_oracle_continues_exactly(base, play, tmp_path)
     own = type("Own", (getattr(oracles, base),), {"__module__": __name__})
     agents = saved_and_loaded(own(ENV.spec), own(ENV.spec), play, tmp_path)
     assert torch.equal(*(play(agent, ENV, 60, start=30) for agent in agents))
+
+
+class Scripted(Holder):
+    def __init__(self, build, step):
+        super().__init__()
+        self.step = step
+        build(self)
+
+    def update(self, context, action, reward):
+        self.step(self)
+
+
+def share(own):
+    own.value = own.other = []
+
+
+def setting(make):
+    return lambda own: setattr(own, "value", make())
+
+
+@pytest.mark.parametrize(
+    ("build", "step", "message"),
+    [
+        (id, setting(lambda: nn.Linear(1, 1)), "added after the constructor"),
+        (setting(nn.ModuleList), lambda own: own.value.append(nn.Linear(1, 1)), "added after"),
+        (setting(lambda: (1 / t for t in range(1, 99))), lambda own: next(own.value), "generator"),
+        (share, lambda own: own.other.append(1), "two places"),
+        (setting(list), lambda own: own.value.append(own.value), "within itself"),
+        (id, setting(lambda: defaultdict(lambda: 1)), "factory"),
+        (setting(dict), lambda own: own.value.update(a=defaultdict(lambda: 1)), "factory"),
+    ],
+)
+def test_what_a_new_instance_would_not_get_back_is_refused(build, step, message, play, tmp_path):
+    with pytest.raises(ValueError, match=rf"Scripted\.value\S*: .*{message}"):
+        saved_and_loaded(Scripted(build, step), None, play, tmp_path)
+
+
+def test_a_new_agent_does_not_hide_a_late_submodule(play, tmp_path):
+    play(SquareCB(oracle := Scripted(id, setting(lambda: nn.Linear(1, 1)))), ENV, 1)
+    with pytest.raises(ValueError, match="added after the constructor"):
+        save(SquareCB(oracle), tmp_path / "agent.pt")
+
+
+def test_a_shared_list_that_has_not_changed_stays_shared(play, tmp_path):
+    _, loaded = saved_and_loaded(Scripted(share, id), Scripted(share, id), play, tmp_path)
+    assert loaded.oracle.value is loaded.oracle.other
+
+
+def test_a_lazy_module_is_a_remedy_for_a_late_one(play, tmp_path):
+    parts = setting(lambda: nn.LazyLinear(1)), lambda own: own.value(torch.ones(3))
+    agent, loaded = saved_and_loaded(Scripted(*parts), Scripted(*parts), play, tmp_path)
+    assert torch.equal(loaded.oracle.value.weight, agent.oracle.value.weight)

@@ -5,14 +5,15 @@ import json
 import pickle
 import random
 import sys
-from collections.abc import Callable, Iterable, Mapping
-from inspect import isclass, ismodule, isroutine
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from inspect import GEN_CREATED, getgeneratorstate, isclass, isgenerator, ismodule, isroutine
 from types import FunctionType, SimpleNamespace
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from torchcb.core import plain
 
@@ -53,6 +54,58 @@ def accessors(value: Any) -> tuple[Callable[[], Any], Callable[[Any], Any]] | No
     return None
 
 
+def registered(module: nn.Module, whole: type) -> set[str]:
+    """The places, such as ".net.bias", of its saved tensors and its parts of the kind `whole`."""
+    tensors = (*module._parameters.items(), *module._buffers.items())
+    names = {name for name, tensor in tensors if tensor is not None}
+    found = {f".{name}" for name in names - module._non_persistent_buffers_set}
+    for name, part in module._modules.items():
+        if part is not None:
+            inner = {""} if isinstance(part, whole) else registered(part, whole)
+            found |= {f".{name}{place}" for place in inner}
+    return found
+
+
+def shared(attributes: Mapping[str, Any]) -> set[str]:
+    """The attributes that hold a list, dict, set or deque which is reached twice, as in a cycle."""
+    owners: dict[int, str] = {}
+    found: set[str] = set()
+    for name, value in attributes.items():
+        stack = [value]
+        while stack:
+            if isinstance(part := stack.pop(), list | dict | set | deque):
+                if id(part) in owners:
+                    found |= {name, owners[id(part)]}
+                    continue
+                owners[id(part)] = name
+            stack += (item for _, item in _inner(part))
+    return found
+
+
+def factories(value: Any, place: str) -> set[str]:
+    """The place and the name of each defaultdict's factory that a file cannot hold.
+
+    Loading takes those from the value that it replaces. Any that an outer factory makes is left
+    out, since loading calls that one. The value must have no cycle.
+    """
+    found, factory = set(), value.default_factory if isinstance(value, defaultdict) else None
+    own = factory is not None and factory not in plain.FACTORIES.values()
+    if own:
+        found.add(f"{place} {getattr(factory, '__qualname__', type(factory).__name__)}")
+    for key, item in _inner(value):
+        if inner := factories(item, spot := f"{place}[{key!r}]"):
+            found |= inner - factories(factory(), spot) if factory and own else inner
+    return found
+
+
+def _inner(value: Any) -> Iterator[tuple[Any, Any]]:
+    """The containers in a container, each after its key or its index."""
+    kinds = list, tuple, dict, set, deque
+    if isinstance(value, kinds):
+        items = value.items() if isinstance(value, dict) else enumerate(value)
+        yield from ((key, item) for key, item in items if isinstance(item, kinds))
+
+
 def is_code(value: Any) -> bool:
     return isroutine(value) or isclass(value) or ismodule(value)
 
@@ -87,6 +140,8 @@ class _Walker(pickle.Pickler):
             return tuple, (flat.numpy(force=True),)
         if isinstance(value, type | FunctionType) or ismodule(value):
             return tuple, (value.__name__,)
+        if isgenerator(value) and getgeneratorstate(value) != GEN_CREATED:
+            raise TypeError("a generator does not show how far it has come")
         try:
             reduced = value.__reduce_ex__(4)
         except TypeError:

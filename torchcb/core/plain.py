@@ -24,7 +24,7 @@ FACTORIES = (
 
 
 class NotPlainError(TypeError):
-    """Its argument is the type that was met."""
+    """Its argument says what was met, as in "a SGDRegressor"."""
 
 
 def encode(value: Any, tensors: list[Tensor]) -> Any:
@@ -54,7 +54,7 @@ def encode(value: Any, tensors: list[Tensor]) -> Any:
         return [kind.__name__, *pairs]
     if kind in RECORDS.values():
         return [kind.__name__, encode(vars(value), tensors)]
-    raise NotPlainError(kind)
+    raise NotPlainError(f"a {kind.__name__}")
 
 
 def decode(tree: Any, tensors: Sequence[Tensor], device: torch.device, present: Any = None) -> Any:
@@ -83,7 +83,7 @@ def decode(tree: Any, tensors: Sequence[Tensor], device: torch.device, present: 
         case ["deque", items, length]:
             return deque(part(items), length)
         case ["defaultdict", items, name]:
-            factory = getattr(present, "default_factory", FACTORIES.get(name))
+            factory = FACTORIES.get(name) or getattr(present, "default_factory", None)
             return defaultdict(factory, part(items, present))
         case [kind, *items] if kind in COLLECTIONS:
             others = chain(present if isinstance(present, list | tuple) else (), repeat(None))

@@ -59,7 +59,7 @@ class Stateful(nn.Module):
     _device = torch.device("cpu")
     #: The fingerprint of each attribute of a user's class, as its constructor left it.
     _initial: Mapping[str, bytes | None] = MappingProxyType({})
-    #: Those among them whose state is loaded in place, such as a scheduler.
+    #: What it made for loading to fill in place: a scheduler, a defaultdict, a parameter.
     _fillable: Collection[str] = ()
 
     def __init_subclass__(cls, **options: Any) -> None:
@@ -126,19 +126,23 @@ class Stateful(nn.Module):
         before = self._initial.get(name)
         return before is None or before != self._fingerprint(vars(self)[name])
 
-    def _pack(self, name: str) -> dict[str, Tensor]:
+    def _pack(self, name: str, shared: Collection[str]) -> dict[str, Tensor]:
         value = vars(self)[name]
         if loose.accessors(value) and name not in self._fillable:
-            raise NotPlainError(type(value))  # a new instance would have none to fill
+            raise NotPlainError(f"a {type(value).__name__}")  # a new instance has none to fill
+        if name in shared:  # each place would get a copy of its own
+            raise NotPlainError("one list, dict, set or deque in two places or within itself")
+        if not loose.factories(value, name).issubset(self._fillable):
+            raise NotPlainError("a defaultdict whose factory the constructor did not put there")
         return loose.pack(value)
 
     def _packed(self) -> dict[str, dict[str, Tensor]]:
         """The state in a user's attributes. `check_savable` sees to what is left out."""
-        packed = {}
-        for name, value in self._loose().items():
+        packed, shared = {}, loose.shared(attributes := self._loose())
+        for name, value in attributes.items():
             if not isinstance(value, Number | str | None) or self._changed(name):
                 with suppress(NotPlainError):
-                    packed[name] = self._pack(name)
+                    packed[name] = self._pack(name, shared)
         return packed
 
     def _unpack(self, packed: Mapping[str, Mapping[str, Tensor]]) -> None:
@@ -212,13 +216,21 @@ def check_savable(module: nn.Module) -> None:
             continue
         if type(part).get_extra_state is not nn.Module.get_extra_state:
             continue
-        for name in part._loose():
+        late = set() if part._built_in else loose.registered(part, Stateful) - set(part._fillable)
+        if late:
+            raise ValueError(
+                f"{type(part).__name__}{min(late)}: it was added after the constructor, so a new "
+                "instance could not load it. Make it in the constructor; if its size is not known "
+                "there, use a lazy module such as nn.LazyLinear, or register_resizable"
+            )
+        shared = loose.shared(attributes := part._loose())
+        for name in attributes:
             try:
-                part._pack(name)
+                part._pack(name, shared)
             except NotPlainError as error:
                 if part._changed(name):
                     raise ValueError(
-                        f"{type(part).__name__}.{name}: it holds a {error.args[0].__name__}, which "
+                        f"{type(part).__name__}.{name}: it holds {error}, which "
                         "cannot be saved, so what it has learned would be lost. Keep the state "
                         "in submodules or plain data, or write get_extra_state and "
                         f"set_extra_state. If it is no state, give the class unsaved = ({name!r},)"
@@ -228,14 +240,31 @@ def check_savable(module: nn.Module) -> None:
 def _then_fingerprint(constructor: Callable[..., None]) -> Callable[..., None]:
     @wraps(constructor)
     def construct(self: Stateful, *arguments: Any, **options: Any) -> None:
+        modules = (each for each in (*arguments, *options.values()) if isinstance(each, nn.Module))
+        given = [
+            (p, _made(p)) for each in modules for p in each.modules() if isinstance(p, Stateful)
+        ]
         constructor(self, *arguments, **options)
         self._initial = {
             name: None if isinstance(value, Tensor) else self._fingerprint(value)
             for name, value in self._loose().items()
         }
-        self._fillable = [name for name, value in self._loose().items() if loose.accessors(value)]
+        self._fillable = sorted(_made(self))
+        # It may complete a part that it was given, as a reduction starts its learner.
+        for part, before in given:
+            part._fillable = sorted({*part._fillable, *_made(part) - before})
 
     return construct
+
+
+def _made(part: Stateful) -> set[str]:
+    """What loading fills in place, and so needs a new instance of a user's class to have."""
+    made = set() if part._built_in else loose.registered(part, Stateful)
+    shared = loose.shared(attributes := part._loose())
+    for name in attributes.keys() - shared:
+        value = attributes[name]
+        made |= {name} if loose.accessors(value) else loose.factories(value, name)
+    return made
 
 
 def _boxed(value: Any) -> Tensor:

@@ -53,8 +53,8 @@ def refuse_totals(source: Path | str, columns: Iterable[np.ndarray]) -> None:
     for cells in texts if measured else ():
         if (found := _first_summary(cells, measured)) is not None:
             raise ValueError(
-                f"{source}: row {found + 1}, {cells[found]!r:.40}, looks like the totals or averages "
-                "of other rows; delete such rows, or if it is data, give it another name"
+                f"{source}: row {found + 1}, {cells[found]!r:.40}, looks like the totals or "
+                "averages of other rows; delete such rows, or if it is data, give it another name"
             )
 
 
