@@ -310,7 +310,8 @@ def test_another_runs_folder_is_refused_in_one_line(capsys):
     capsys.readouterr()
     assert main(["train", *QUICK, "--out", "out"]) == 1
     assert capsys.readouterr().err == (
-        "torchcb train: error: out: out holds a run; resume it, or name a new folder\n"
+        f"torchcb train: error: out: {Path.cwd() / 'out'} holds a run; "
+        "resume it, or name a new folder\n"
     )
 
 
@@ -372,7 +373,7 @@ sys.exit(status)
 """
     assert in_a_process(program) == 1
     (line,) = Path("printed").read_text().splitlines()
-    assert line.endswith("File too large: 'out/checkpoint.pt'")
+    assert line.endswith(f"File too large: '{Path.cwd() / 'out/checkpoint.pt'}'")
     assert train("--resume") == train(*QUICK, out="whole")
 
 
