@@ -28,8 +28,6 @@ PEER, DEFAULT = "Vowpal Wabbit", "SquareCB"
 class VowpalWabbit(torchcb.Agent):
     """The peer as an agent, so that a sweep can play it."""
 
-    needs_fork = False
-
     def __init__(self, spec: Spec, seed: int = 0) -> None:
         super().__init__(spec, seed)
         self.wabbit = Wabbit(spec.actions or 0)

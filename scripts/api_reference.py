@@ -14,6 +14,7 @@ MODULES = {
     "torchcb": "[SquareCB and its oracles](squarecb.md)",
     "torchcb.agents": "[Choosing an agent](agents.md)",
     "torchcb.oracles": "[Oracles](squarecb.md#oracles) and [your own](writing-an-oracle.md)",
+    "torchcb.functional": "[Architecture](architecture.md#the-pure-core)",
     "torchcb.envs": "[Tables](tables.md) and [your own environment](extending.md#an-environment)",
     "torchcb.reduction": "[The reduction](reduction.md) and [g, nets and designs](g.md)",
     "torchcb.logs": "[Logs](logs.md) and [late rewards](serving.md#late-rewards)",
@@ -36,13 +37,20 @@ UNLISTED = {
 INHERITED = {"diagnostics", "warm_start"}
 #: Methods that only other parts of torchcb call.
 INTERNAL = {
+    "add_checked",
     "batch_end",
+    "can_fail",
+    "check_module",
+    "columns",
     "compact",
     "descent",
     "expand",
+    "observe_rows",
     "project",
     "refuse_changes",
+    "reset",
     "round_size",
+    "start_with",
     "tiles",
     "under",
     "updated",

@@ -27,8 +27,8 @@ from markdown_it import MarkdownIt
 
 import torchcb
 from torchcb import cli
+from torchcb.sweeps.processes import Processes
 from torchcb.training import RoundStream
-from torchcb.training.sweeps.processes import Processes
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
@@ -220,7 +220,7 @@ def sandbox(tmp_path, monkeypatch):
     monkeypatch.setattr("torchcb.training.stream.GROWTH", 1)
     monkeypatch.setitem(sys.modules, "ray", None)
     monkeypatch.setattr(
-        "torchcb.training.sweeps.driver.connected", lambda *_: nullcontext(Processes(1, "cpu"))
+        "torchcb.sweeps.driver.connected", lambda *_: nullcontext(Processes(1, "cpu"))
     )
     monkeypatch.setattr("sklearn.datasets.fetch_openml", openml)
     for peer in [peer for peer in PEERS if not find_spec(peer.partition(".")[0])]:

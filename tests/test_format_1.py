@@ -27,11 +27,11 @@ def a_run(out, rounds):
     return agent, torchcb.train(agent, env, rounds, out, delay=3, device="cpu", resume=True)
 
 
-def test_a_checkpoint_gives_its_recorded_probabilities():
+def test_a_checkpoint_gives_its_recorded_predictions():
     agent = torchcb.load(FILES / "run.pt")
     x = agent.schema.encode({"size": [2.0, 9.0], "colour": ["red", "blue"]})
-    recorded = [0.03780849, 0.91227828, 0.04991324, 0.92668939, 0.02820158, 0.04510903]
-    assert agent.probs(x).flatten().tolist() == pytest.approx(recorded, abs=1e-6)
+    recorded = [0.15199236, 0.86217293, 0.38331408, 1.03162574, -0.24214074, 0.41293247]
+    assert agent.act(x).extras["predictions"].flatten().tolist() == pytest.approx(recorded)
     assert agent.schema.actions == ["big", "red", "small"]
 
 
@@ -45,10 +45,11 @@ def test_a_checkpoint_resumes(tmp_path):
     assert result.regret - 21 < 21
 
 
-def test_a_saved_default_oracle_gives_its_recorded_probabilities_and_learns_on(play):
+def test_a_saved_default_oracle_gives_its_recorded_predictions_and_learns_on(play):
     agent = torchcb.load(FILES / "agent.pt")
-    probs = agent.probs([[1.0, -1.0], [0.2, 0.5]])
-    assert probs[:, 0].tolist() == pytest.approx([0.911366, 0.904970], abs=1e-4)
+    predictions = agent.oracle(agent.as_context([[1.0, -1.0], [0.2, 0.5]])).flatten().tolist()
+    assert predictions == pytest.approx([1.145981, -0.007747, 0.289304, -0.744817], abs=1e-5)
+    assert agent.bonus.counts.played.sum() == 40
     uniform = play(torchcb.Uniform(agent.spec), Linear(2, 2), 100, start=40).sum()
     assert play(agent, Linear(2, 2), 100, start=40).sum() < uniform / 2
     assert agent.learned == 100

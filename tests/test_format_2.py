@@ -1,7 +1,8 @@
 """Files of format 2 stay readable. Never write those in format_2/ again: migrate instead.
 
 Each file in agents/ is what `torchcb.save` wrote after 60 rounds of its `problem`, and probs.json
-has its probabilities for rounds 60 and 61. run.pt is the checkpoint of `a_run` after 100 rounds.
+has its probabilities for rounds 60 and 61, and predictions.json its oracle's means.
+run.pt is the checkpoint of `a_run` after 100 rounds.
 """
 
 import json
@@ -18,6 +19,10 @@ from torchcb.envs import Linear, Product, Sphere, Table
 
 FILES = Path(__file__).with_name("format_2")
 RECORDED = json.loads((FILES / "probs.json").read_text())
+PREDICTIONS = json.loads((FILES / "predictions.json").read_text())
+#: They explored by a bonus of format 2, and explore by today's with what they had learned.
+OPTIMISTIC = {"Ridge", "Ridge-featured", "ScaledRidge", "Kernel", "Mixture", "NeuralLinear"}
+OPTIMISTIC |= {"default", "default-forgetting", "default-featured"}
 
 
 class Means(torchcb.Oracle):
@@ -48,22 +53,41 @@ def own_module(name):
     return Means(Linear(2, 2).spec) if name == "Means" else None
 
 
-def a_run(out, rounds):
+def a_run(out, rounds, **options):
     sizes, colours = [float(k * 7 % 11) for k in range(200)], (["red", "green", "blue"] * 67)[:200]
     env = Table({"size": sizes, "colour": colours}, ["big" if s > 5 else "small" for s in sizes])
-    agent = torchcb.SquareCB(torchcb.oracles.Ridge(env.spec), floor=0.01, seed=3)
+    agent = torchcb.SquareCB(torchcb.oracles.Ridge(env.spec), floor=0.01, seed=3, **options)
     return agent, torchcb.train(agent, env, rounds, out, delay=3, device="cpu", resume=True)
 
 
 @pytest.mark.parametrize("name", RECORDED)
-def test_an_agent_gives_its_recorded_probabilities_and_learns_on(name, play):
+def test_an_agent_gives_its_recorded_answers_and_learns_on(name, play):
     agent, env = torchcb.load(FILES / "agents" / f"{name}.pt", own_module(name)), problem(name)
-    probs = agent.probs(env.draw(60, 62).context)
-    assert probs.flatten().tolist() == pytest.approx(RECORDED[name], abs=1e-4)
+    context = env.draw(60, 62).context
+    if name not in OPTIMISTIC:
+        assert agent.probs(context).flatten().tolist() == pytest.approx(RECORDED[name], abs=1e-4)
+    if hasattr(agent, "oracle"):
+        means = agent.oracle(context).flatten().tolist()
+        assert means == pytest.approx(PREDICTIONS[name], abs=1e-5)
     updates = agent.updates
     play(agent, env, 200, start=60, batch_size=10)
     assert (agent.rounds, agent.learned) == (200, 200)
     assert agent.updates > updates
+
+
+@pytest.mark.parametrize("name", ["default", "default-featured"])
+def test_the_default_oracles_counts_pass_to_its_agent(name):
+    counts = torchcb.load(path := FILES / "agents" / f"{name}.pt").bonus.counts
+    offered, played, _ = torch.load(path)["state"]["oracle.tally.records"].sum(0)
+    actions = problem(name).spec.actions
+    assert counts.played.sum() == played == 60
+    assert counts.offered.sum() == pytest.approx(offered.item() / actions**2, rel=0.02)
+
+
+def test_a_run_does_not_resume_under_a_setting_that_is_no_default(tmp_path):
+    shutil.copy(FILES / "run.pt", tmp_path / "checkpoint.pt")
+    with pytest.raises(ValueError, match=r"agent.optimism is 2.0, but .* with 0.5"):
+        a_run(tmp_path, 100, optimism=2)
 
 
 def test_a_run_resumes(tmp_path):

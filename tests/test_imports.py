@@ -19,8 +19,8 @@ BREACHES = {
     "learners": ("torchcb/reduction/base.py", "torchcb.data"),
     "problems": ("torchcb/envs/base.py", "torchcb.oracles"),
     "lightning": ("torchcb/cli/__init__.py", "lightning.pytorch"),
-    "serving": ("torchcb/recipes.py", "matplotlib"),
-    "public": ("experiments/reduction/new.py", "torchcb.training.sweeps.driver"),
+    "serving": ("torchcb/storage/recipes.py", "matplotlib"),
+    "public": ("experiments/reduction/new.py", "torchcb.sweeps.driver"),
 }
 
 
@@ -56,10 +56,10 @@ def test_scripts_and_experiments_use_public_names(folder):
 
 
 def test_a_private_name_is_found():
-    source = "from torchcb import envs as e, recipes\ne.Table.digits(), e.table.Table, e.Linear._x"
+    source = "from torchcb import envs as e, storage\ne.Table.digits(), e.table.Table, e.Linear._x"
     private = {name for name in dotted_names(source) if not is_public(name)}
     assert private == {
-        "torchcb.recipes",
+        "torchcb.storage",
         "torchcb.envs.table",
         "torchcb.envs.table.Table",
         "torchcb.envs.Linear._x",

@@ -3,6 +3,7 @@
 from . import agents as agents
 from . import cli as cli
 from . import envs as envs
+from . import functional as functional
 from . import logs as logs
 from . import oracles as oracles
 from . import reduction as reduction
@@ -37,10 +38,10 @@ from .reduction import BatchedReduction as BatchedReduction
 from .reduction import KnownReduction as KnownReduction
 from .reduction import ProductReduction as ProductReduction
 from .reduction import Reduction as Reduction
-from .saving import load as load
-from .saving import save as save
-from .training import report as report
-from .training import sweep as sweep
+from .storage.saving import load as load
+from .storage.saving import save as save
+from .sweeps import report as report
+from .sweeps import sweep as sweep
 from .training import train as train
 
 __version__: str

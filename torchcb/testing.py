@@ -19,7 +19,7 @@ from torchcb.core.inputs import check_context
 from torchcb.core.state import check_savable
 from torchcb.envs.base import Environment, Rounds, Simulation
 from torchcb.oracles import Oracle
-from torchcb.oracles.calls import predict
+from torchcb.oracles.adapter import ask
 
 SPEC = Spec(features=4, actions=3, reward_range=(0, 1), horizon=10_000)
 BATCHES = (1, 3, 1, 20, 40, 7)
@@ -44,14 +44,17 @@ def check_oracle(
     for batches in ((), (20,) * 50):
         _play(agent, env, batches, start=200)
         with torch.no_grad():
-            errors.append((predict(oracle, held_out.context) - truth).square().mean())
+            errors.append((ask(oracle, "__call__", held_out.context) - truth).square().mean())
     _require(errors[1] < errors[0], "1,000 rows of update must lower the error of forward")
     with torch.no_grad():
         if oracle.offers("width"):
-            width = predict(oracle, held_out.context, "width")
+            width = ask(oracle, "width", held_out.context)
             _require(width.shape == truth.shape, "width must have the shape (B, K)")
             _require((width.isfinite() & (width >= 0)).all(), "width must be finite, not negative")
-        whole, alone = predict(oracle, held_out.context), predict(oracle, held_out[:1].context)
+        whole, alone = (
+            ask(oracle, "__call__", held_out.context),
+            ask(oracle, "__call__", held_out[:1].context),
+        )
     _require(
         torch.allclose(whole[:1], alone, atol=1e-3 * whole.abs().max().item()),
         "a row's prediction must not depend on the rest of its batch",

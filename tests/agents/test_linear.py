@@ -6,7 +6,7 @@ from torch.nn.functional import pad
 
 import torchcb
 from torchcb import LinTS, LinUCB, Spec
-from torchcb.agents.linear import confidence_radius
+from torchcb.agents.linucb import confidence_radius
 from torchcb.envs import Linear, Sphere
 from torchcb.oracles import LeastSquares
 from torchcb.testing import check_agent
@@ -42,11 +42,11 @@ def test_it_learns_as_well_in_another_unit(build, env, play):
 
 
 def test_linucb_on_a_case_worked_by_hand():
-    # Action 0 has mean 1/2 + 1/4 and leverage 1/2; action 1 has 1/2 - 3/8 and 1/4. Sigma is 0.433.
-    agent = LinUCB(Spec(0, 3))
-    context = torchcb.Context(mask=torch.ones(4, 3, dtype=torch.bool))
-    agent.oracle.update(context, torch.tensor([0, 1, 1, 1]), [1, 0, 0, 0])
-    for radius, probs in (1.9, [1, 0, 0]), (2.0, [0, 0, 1]):
+    # Action 0 has mean 1 and leverage 1/4; action 1 has 0 and 1. Sigma is 0.4.
+    agent = LinUCB(Spec(0, 2))
+    context = torchcb.Context(mask=torch.ones(5, 2, dtype=torch.bool))
+    agent.oracle.update(context, torch.tensor([0, 0, 0, 0, 1]), [1, 1, 1, 1, 0])
+    for radius, probs in (4.99, [1, 0]), (5.01, [0, 1]):
         agent.radius = radius
         assert agent.probs(context[:1]).tolist() == [probs]
 
@@ -59,7 +59,7 @@ def test_lints_plays_each_action_with_its_posterior_probability():
     agent = LinTS(Spec(0, 2), scale=1, draws=100_000)
     context = torchcb.Context(mask=torch.ones(4, 2, dtype=torch.bool))
     agent.oracle.update(context, torch.tensor([0, 1, 1, 1]), [1, 0, 0, 0])
-    lead = torch.tensor((0.75 - 0.125) / (3 / 16 * (1 / 2 + 1 / 4)) ** 0.5)
+    lead = torch.tensor((1 - 0) / (3 / 16 * (1 + 1 / 3)) ** 0.5)
     assert agent.probs(context)[0, 0] == pytest.approx(torch.special.ndtr(lead).item(), abs=0.005)
 
 
@@ -67,9 +67,11 @@ def test_lints_draws_follow_the_oracle_s_layout_of_action_features(stream):
     agent = LinTS(Spec(2, 2, 3), scale=1, draws=100_000)
     x, actions = torch.randn(9, 2, generator=stream), torch.randn(9, 2, 3, generator=stream)
     decision = agent.act(x, actions)
-    agent.learn(decision, torch.randn(9, generator=stream))
+    agent.oracle.update(decision.context, decision.action, torch.randn(9, generator=stream))
     gaps = pad(actions[:, 0] - actions[:, 1], (0, 1))
-    rows = (pad(x, (0, 1), value=1)[:, :, None] * gaps[:, None]).flatten(1)
+    rows = (pad(x - agent.oracle.origin[:2], (0, 1), value=1)[:, :, None] * gaps[:, None]).flatten(
+        1
+    )
     means, errors = agent.oracle(decision.context), agent.oracle.fit.leverage(rows)[:, 0].sqrt()
     expected = torch.special.ndtr((means[:, 0] - means[:, 1]) / (agent.deviation * errors))
     torch.testing.assert_close(agent.probs(x, actions)[:, 0], expected, atol=0.006, rtol=0)

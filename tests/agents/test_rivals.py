@@ -8,7 +8,6 @@ import torch
 import torchcb
 from torchcb import Oracle, Spec
 from torchcb.agents import RegressionAgent, boltzmann, chance_of_best, first_order_weighting
-from torchcb.agents.untried import with_untried
 from torchcb.envs import Linear
 from torchcb.oracles import Kernel, Ridge
 
@@ -28,6 +27,7 @@ class Fixed(Oracle):
 
 
 def after(agent, rewards):
+    agent.optimism = 0  # the rule alone
     agent.learn(agent.act(X.expand(len(rewards), 1)), rewards)
     return agent.probs(X)[0].tolist()
 
@@ -126,22 +126,6 @@ def test_explore_first_splits_a_batch_and_uses_late_rewards(unchanged):
     assert (agent.oracle.rewards.high, agent.unused, agent.updates) == (3, 6, 1)
 
 
-@pytest.mark.parametrize(
-    ("probs", "widths", "mask", "expected"),
-    [
-        ([1, 0, 0], [0.1, 1, 2], None, [0.95, 0.025, 0.025]),
-        ([0.99, 0.01, 0], [0.1, 1, 0.7], None, [0.95, 0.05, 0]),
-        ([0.94, 0.06, 0], [0, 1, 1], None, [0.94, 0.06, 0]),
-        ([1, 0, 0], [0.1, 0.1, 1], [True, True, False], [1, 0, 0]),
-        ([1, 0, 0], [0.5, 1, 20], None, [1, 0, 0]),  # nothing is well known yet
-    ],
-)
-def test_untried_actions_are_topped_up_to_their_share(probs, widths, mask, expected):
-    probs, widths = torch.tensor([[probs], [widths]], dtype=torch.float64)
-    found = with_untried(probs, widths, mask and torch.tensor([mask]))
-    assert found[0].tolist() == pytest.approx(expected)
-
-
 @pytest.mark.parametrize("rule", [torchcb.UCB, torchcb.Thompson])
 def test_means_and_widths_come_from_one_call(rule, play, monkeypatch):
     env = Linear(2, 3)
@@ -155,7 +139,7 @@ def test_ucb_over_ridge_uses_each_rows_own_width(play):
     env = Linear(2, 3)
     play(agent := torchcb.UCB(Ridge(env.spec), scale=5), env, 200, batch_size=20)
     context = env.draw(200, 300).context
-    best = (agent.oracle(context) + 5 * agent.oracle.width(context)).argmax(1)
+    best = (agent.score(context)["scores"] + 5 * agent.oracle.width(context)).argmax(1)
     assert torch.equal(agent.probs(context).argmax(1), best)
 
 

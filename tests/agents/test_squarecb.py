@@ -32,8 +32,8 @@ def test_one_round_at_a_time_is_the_lectures_four_steps():
     env, gamma, actions = Linear(3, 4), 30.0, 4
     rounds = env.draw(0, 300)
     spec = replace(env.spec, reward_range=(-9, 9))
-    agent = SquareCB(Ridge(spec), gamma=gamma, optimism=0, seed=5)
-    uniforms = torch.rand(300, generator=generator(5, "act"), dtype=torch.float64).numpy()
+    agent = SquareCB(Ridge(spec, centre=False), gamma=gamma, seed=5, clip=False)
+    uniforms = torch.rand(300, generator=generator(5, "sample"), dtype=torch.float64).numpy()
     gram, moment = np.tile(np.eye(4), (actions, 1, 1)), np.zeros((actions, 4))
     for t, (x, rewards) in enumerate(zip(rounds.context.x, rounds.rewards.numpy(), strict=True)):
         z = np.append(x.numpy().astype(float), 1)
@@ -66,7 +66,7 @@ def test_play_is_uniform_until_two_rewards_differ():
     agent = SquareCB(Fixed(1.0, 0.0))
     agent.learn(agent.act(torch.zeros(999, 1)), np.full(999, 0.1))
     assert agent.probs(X).tolist() == [[0.5, 0.5]] * 2
-    agent.learn(agent.act(X), [0.1, 1])
+    agent.learn(agent.act(torch.zeros(20, 1)), [0.1] * 19 + [1])  # scales wait for 2% more rows
     assert agent.probs(X)[0, 0] > 0.9
 
 
@@ -97,7 +97,7 @@ def test_a_callable_gamma_gets_the_number_of_the_next_reward():
         {"gamma": "auto"},
         {"gamma": "theorem"},
         {"floor": 2},
-        {"optimism": 1},
+        {"optimism": -1},
         {"seed": -1},
     ],
     ids=str,
@@ -112,7 +112,7 @@ def test_a_degenerate_setting_is_refused_by_name(option):
     [
         ({"x": torch.zeros(2)}, r"x: expected shape \(\w+, 2\), got \(2,\)"),
         ({"x": torch.zeros(0, 2)}, "at least one row"),
-        ({"x": [[0, 1], [NAN, 0]]}, "x: expected finite numbers, got nan in row 1"),
+        ({"x": [[0, 1], [NAN, 0]]}, "x: expected finite numbers.*, got nan in row 1"),
         ({"x": [["a", "b"]]}, "x: expected a tensor or an array of numbers"),
         ({"x": X, "mask": [[True] * 3, [False] * 3]}, "at least one allowed action.* row 1"),
         ({"x": X, "mask": torch.ones(2, 3)}, "mask: expected booleans"),

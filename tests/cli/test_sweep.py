@@ -5,8 +5,8 @@ from pathlib import Path
 import pytest
 
 from torchcb.cli import main
+from torchcb.sweeps.board import _aligned
 from torchcb.training import SweepResults
-from torchcb.training.sweeps.board import _aligned
 
 QUICK = ["--seeds", "1", "--rounds", "20", "--device", "cpu", "--out", "out"]
 OWN = """

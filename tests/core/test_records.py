@@ -3,7 +3,9 @@ import pytest
 import torch
 
 from torchcb import Context, Spec, SquareCB
-from torchcb.core import generator, sample, seeded
+from torchcb.core import generator, seeded
+from torchcb.core.randomness import Draws
+from torchcb.functional import sample
 from torchcb.oracles import Ridge
 
 
@@ -45,9 +47,15 @@ def test_a_decision_gives_its_rows(stream):
         assert decision[index].probs.shape == (1, 3)
 
 
-def test_sampling_matches_the_probabilities_and_skips_zeros(stream):
+def test_draws_are_the_same_in_any_batches():
+    draws, sizes = Draws(3, "a"), [1, 255, 1, 700, 67, 2]
+    expected = torch.rand(sum(sizes), generator=generator(3, "a"), dtype=torch.float64)
+    assert torch.equal(torch.cat([draws.take(size) for size in sizes]), expected)
+
+
+def test_sampling_matches_the_probabilities_and_skips_zeros():
     probs = torch.tensor([0, 0.7, 0, 0.29, 0.01, 0]).expand(100_000, 6)
-    frequency = sample(probs, stream).bincount(minlength=6) / 100_000
+    frequency = sample(probs, Draws(0, "a").take(100_000)).bincount(minlength=6) / 100_000
     assert frequency[[0, 2, 5]].tolist() == [0, 0, 0]
     torch.testing.assert_close(frequency, probs[0], rtol=0, atol=0.006)
 

@@ -49,13 +49,13 @@ def test_gives_a_distribution_for_any_shape_dtype_and_mask(name, trained, stream
 
 
 class Given(torchcb.Oracle):
-    """Takes each action's mean and width from its first two features."""
+    """Takes each action's mean and width from its first two features, to the seventh power."""
 
     def forward(self, context):
-        return context.action_features[..., 0]
+        return context.action_features[..., 0] ** 7
 
     def width(self, context):
-        return context.action_features[..., 1].abs()
+        return context.action_features[..., 1].abs() ** 7
 
     def update(self, context, action, reward):
         pass
@@ -70,7 +70,7 @@ def test_gives_a_distribution_for_any_scores_and_any_gamma(name, unit, sets):
     agent.learn(
         agent.act(action_features=sets.repeat(6, 1, 1)), unit * torch.arange(120.0).double()
     )
-    sizes = torch.tensor(list(product([0, 1e-300, 1, 1e300], repeat=2)), dtype=torch.float64)
+    sizes = torch.tensor(list(product([0, 1e-43, 1, 1e43], repeat=2)), dtype=torch.float64)
     scores = sets[:16].double() * torch.cat([sizes, torch.ones(16, 1)], 1)[:, None]
     for mask in (None, sets[:16, :, 2] >= sets[:16, :1, 2]):
         check_distribution(agent.act(action_features=scores, mask=mask), (16, 6), mask)

@@ -1,7 +1,8 @@
 import pytest
 
 import torchcb
-from torchcb import Spec, catalogue
+from torchcb import Spec
+from torchcb.storage import catalogue
 from torchcb.testing import check_agent
 
 from .roster import AGENTS, CLASSES, ORACLES, OVER_AN_ORACLE, every_agent, problem
@@ -11,7 +12,8 @@ def test_no_agent_and_no_oracle_is_left_out():
     assert sorted(CLASSES) == catalogue.names(torchcb.Agent)
     assert sorted(ORACLES) == catalogue.names(torchcb.Oracle)
     regression = torchcb.agents.RegressionAgent
-    assert [n for n in CLASSES if issubclass(getattr(torchcb, n), regression)] == OVER_AN_ORACLE
+    over = [n for n in CLASSES if issubclass(getattr(torchcb, n), regression)]
+    assert sorted(over) == sorted([*OVER_AN_ORACLE, "LinTS", "LinUCB"])  # those make their own
 
 
 @every_agent(

@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import torch
 
 import torchcb
-import torchcb.saving
+import torchcb.storage.saving
 
 from .conftest import ROUNDS
 from .roster import NO_ACTIONS, Network, build, every_agent, problem
@@ -20,7 +20,7 @@ def test_continues_exactly_from_a_file_that_holds_no_pickled_code(name, play, de
     agent = build(name, floor=0.0 if env.spec.coordinates else 0.01, seed=3).to(device)
     play(agent, env, 60, batch_size=30)
     torchcb.save(agent, path)
-    assert torch.load(path, weights_only=True)["format"] == torchcb.saving.FORMAT
+    assert torch.load(path, weights_only=True)["format"] == torchcb.storage.saving.FORMAT
     module = Network(env.spec) if name == "SquareCB-Neural" else None
     loaded = torchcb.load(path, module).to(device)
     assert torch.equal(*(play(one, env, ROUNDS, 60, batch_size=45) for one in (agent, loaded)))

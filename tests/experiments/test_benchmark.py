@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 import torchcb
-from torchcb import catalogue
+from torchcb.storage import catalogue
 
 EXPERIMENTS = Path(__file__).parents[2] / "experiments"
 pytestmark = pytest.mark.filterwarnings("ignore:.*multi-threaded.*fork:DeprecationWarning")

@@ -7,8 +7,10 @@ import torch
 
 import torchcb
 from torchcb import Log, SquareCB, evaluate
-from torchcb.core import generator, pick, sample
+from torchcb.core import generator, pick
+from torchcb.core.randomness import uniform_draws
 from torchcb.envs import Clicks
+from torchcb.functional import sample
 from torchcb.logs import log as log_module
 from torchcb.oracles import Ridge
 
@@ -27,7 +29,7 @@ def simulate(rows=2000, logger=0.0, seed=0, env=ENV, **options):
         probs = torch.tensor(logger).expand(rows, -1)
     else:
         probs = leaning(rounds.means, logger)
-    action = sample(probs, generator(seed, "logger"))
+    action = sample(probs, uniform_draws(len(probs), generator(seed, "logger"), probs.device))
     reward = pick(rounds.rewards, action)
     log = Log(rounds.context.x, action, reward, pick(probs, action), actions=4, **options)
     return log, rounds.means
@@ -106,7 +108,7 @@ def test_a_few_rows_that_may_lack_a_rare_prize_give_no_verdict():
     probs, rate = torch.tensor([0.98, 0.02]).expand(2000, 2), torch.tensor([0.6, 0.1])
     for seed in range(30):  # the second action is worth 1.1, and the logger 0.61
         stream = generator(seed, "prize")
-        action = sample(probs, stream)
+        action = sample(probs, uniform_draws(len(probs), stream, probs.device))
         prize = 100 * action * (torch.rand(2000, generator=stream) < 0.01)
         reward = rate[action].bernoulli(generator=stream) + prize
         found = evaluate(Log(None, action, reward, pick(probs, action)), [0, 1], False)

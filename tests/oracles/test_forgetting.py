@@ -19,7 +19,7 @@ def test_ridge_is_weighted_by_the_decisions_round_in_any_order_of_arrival(device
     rounds, stream = Drifting(3, 2, period=100).draw(0, 300), generator(0, "order")
     action = torch.randint(2, (300,), generator=stream)
     reward = pick(rounds.rewards, action).double()
-    oracle = Ridge(Spec(3, 2), half_life=40).to(device)
+    oracle = Ridge(Spec(3, 2), half_life=40, centre=False).to(device)
     for rows in torch.randperm(300, generator=stream).split(7):
         oracle.update(rounds.context[rows].to(device), action[rows].to(device), reward[rows])
     x = pad(rounds.context.x.double(), (0, 1), value=1)
@@ -36,7 +36,7 @@ def test_a_refused_row_does_not_age_the_model():
     oracle.update(Context(torch.ones(1, 1)), action, [1])
     before = copy.deepcopy(oracle.state_dict())
     huge = Context(torch.full((1, 1), 1e200, dtype=torch.float64), round=torch.tensor([50]))
-    with pytest.raises(ValueError, match="float64 can add up"):
+    with pytest.raises(ValueError, match="of size at most 1e50"):
         oracle.update(huge, action, [1])
     torch.testing.assert_close(oracle.state_dict(), before, atol=0, rtol=0)
 

@@ -3,7 +3,8 @@ import math
 import pytest
 import torch
 
-from torchcb.oracles.gaussian_process import NUGGET, GaussianProcess, matern, merge
+from torchcb.functional.gaussian_process import slopes
+from torchcb.oracles.kernel.gaussian_process import NUGGET, GaussianProcess, matern, merge
 
 
 def fitted(rows, batch, capacity=100):
@@ -35,7 +36,8 @@ def test_slopes_match_finite_differences(stream):
     process = fitted(torch.randn(30, 3, generator=stream).double(), 30)
     point, steps = torch.tensor([[0.3, -0.2]]).double(), 1e-5 * torch.eye(2).double()
     expected = (process.posterior(point + steps, 1) - process.posterior(point - steps, 1))[0] / 2e-5
-    torch.testing.assert_close(process.slopes(point, 1)[0], expected, rtol=1e-5, atol=1e-7)
+    found = slopes(point, process.points, process.solution, 1)
+    torch.testing.assert_close(found[0], expected, rtol=1e-5, atol=1e-7)
 
 
 def test_merge_joins_the_closest_rows_by_weight():

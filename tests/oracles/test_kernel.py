@@ -3,7 +3,7 @@ import torch
 
 from torchcb import Context, Spec
 from torchcb.oracles import Kernel
-from torchcb.oracles.features import stretch
+from torchcb.oracles.kernel.ranks import stretch
 from torchcb.testing import check_oracle
 
 

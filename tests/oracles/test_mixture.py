@@ -37,7 +37,6 @@ def test_independent_errors_are_weighted_by_precision(sizes, best, unit, stream,
     for batch in errors.split(100):
         stacking.add(batch.to(device))
     assert stacking.weights.tolist() == pytest.approx([best, 1 - best], abs=0.03)
-    assert stacking.error == pytest.approx(unit * best**0.5, rel=0.05)
 
 
 def test_a_late_learner_takes_over():
@@ -57,8 +56,8 @@ def test_oracles_are_judged_before_they_see_the_reward(play):
 
 def test_it_has_a_width_only_if_one_of_its_oracles_has():
     assert Mixture(SPEC, [MLP(SPEC), Ridge(SPEC)]).offers("width")
-    with pytest.raises(ValueError, match="optimism: needs a width"):
-        SquareCB(Mixture(SPEC, [MLP(SPEC)]), optimism=1)
+    with pytest.raises(ValueError, match="UCB needs one with a width"):
+        torchcb.UCB(Mixture(SPEC, [MLP(SPEC)]))
 
 
 def test_it_is_saved_with_its_oracles(tmp_path, play):
@@ -91,5 +90,32 @@ def test_a_members_bad_answer_is_named_and_changes_nothing(fault, play, unchange
 
 def test_a_kernel_of_another_spec_refuses_the_rows_whole(unchanged):
     mixture = Mixture(Spec(2, 3), [Kernel(Spec(2, 2))])
-    with unchanged(mixture), pytest.raises(ValueError, match="action: expected"):
+    with (
+        unchanged(mixture),
+        pytest.raises(ValueError, match=r"Kernel's predictions: expected shape \(3, 3\)"),
+    ):
         mixture.update(Context(torch.eye(3, 2)), torch.arange(3), torch.arange(3.0))
+
+
+class Counting(Oracle):
+    def __init__(self, picky=False):
+        super().__init__()
+        self.picky, self.rows = picky, []
+
+    def forward(self, context):
+        return torch.zeros(len(context), 3)
+
+    def update(self, context, action, reward):
+        self.rows += context.round.tolist()
+        if self.picky and (reward < 0).any():
+            raise ValueError("no refunds")
+
+
+def test_every_member_learns_each_good_row_once_though_one_refuses_a_batch():
+    network = torchcb.oracles.Neural(torch.nn.Linear(4, 3), SPEC, replays=1)
+    members = [Ridge(SPEC), Counting(), network, Counting(picky=True)]
+    ledger = torchcb.Ledger(SquareCB(Mixture(SPEC, members)), window=1)
+    ledger.reward(ledger.act(torch.ones(64, 4), now=0)[0], [-1] + [1] * 63, now=0)
+    ledger.advance(2)
+    assert members[1].rows == members[3].rows == [*range(1, 64)]
+    assert members[0].rewards.count == network.replay.count == 63

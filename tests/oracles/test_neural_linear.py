@@ -25,8 +25,9 @@ def test_neural_linear_is_ridge_on_the_current_last_layer(stream, tmp_path):
         oracle.update(Context(x[rows]), action[rows], reward[rows])
     assert 270 < oracle.trained < 303
     assert not torch.equal(module[0].weight, network()[0].weight)
-    ridge, hidden = Ridge(Spec(5, 3)), Context(module[:2](x).detach())
+    ridge, hidden = Ridge(Spec(5, 3), 1), Context(module[:2](x).detach())
     ridge.update(hidden, action, reward)
+    oracle.head.rewards.renew()
     torch.testing.assert_close(oracle(Context(x)), ridge(hidden), atol=1e-5, rtol=0)
     torch.testing.assert_close(oracle.width(Context(x)), ridge.width(hidden), atol=1e-5, rtol=0)
 

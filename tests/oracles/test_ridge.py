@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 import torch
+from sklearn import linear_model
 
 from torchcb import Context, Spec
 from torchcb.core import memory
@@ -26,7 +27,7 @@ def teach(oracle, context, action, reward, order):
 def test_each_actions_model_is_a_direct_solve(stream, device):
     x, reward = torch.randn(200, 5, generator=stream), torch.randn(200, generator=stream) + 3
     action = torch.randint(3, (200,), generator=stream)  # the fourth action is never played
-    oracle, context = Ridge(Spec(5, 4), penalty=2).to(device), Context(x).to(device)
+    oracle, context = Ridge(Spec(5, 4), penalty=2, centre=False).to(device), Context(x).to(device)
     order = torch.randperm(200, generator=stream)
     teach(oracle, context, action.to(device), reward.to(device), order)
     rows, r = with_one(x.double().numpy()), reward.double().numpy()
@@ -43,7 +44,7 @@ def test_the_shared_model_is_a_direct_solve_on_products(columns, stream, device,
     x = torch.randn(90, 2, generator=stream)
     features = torch.randn(90, 4, columns, generator=stream)
     action, reward = torch.randint(4, (90,), generator=stream), torch.rand(90, generator=stream)
-    oracle = Ridge(Spec(2, None, columns, reward_range=(0, 1))).to(device)
+    oracle = Ridge(Spec(2, None, columns, reward_range=(0, 1)), centre=False).to(device)
     context = Context(x, features).to(device)
     teach(oracle, context, action.to(device), reward.to(device), torch.arange(90))
     products = np.einsum("bi,bkj->bkij", with_one(x.numpy()), with_one(features.numpy()))
@@ -51,6 +52,40 @@ def test_the_shared_model_is_a_direct_solve_on_products(columns, stream, device,
     mean, leverage = direct(products[range(90), action], reward.double().numpy(), products, 1, 0.5)
     np.testing.assert_allclose(oracle(context).cpu(), mean, atol=1e-10)
     np.testing.assert_allclose(oracle.leverage(context).cpu(), leverage, atol=1e-10)
+
+
+@pytest.mark.parametrize("offset", [0, 2020, 1.8e9])
+def test_it_is_scikit_learns_ridge_whatever_the_offset(offset, stream, device):
+    x = offset + torch.randn(200, 5, generator=stream).double()
+    reward, action = 3 + torch.randn(200, generator=stream).double(), torch.arange(200) % 3
+    oracle, context = Ridge(Spec(5, 4), penalty=2).to(device), Context(x).to(device)
+    teach(oracle, context, action.to(device), reward.to(device), torch.arange(200))
+    means = oracle(context).cpu()
+    for a in range(3):
+        fitted = linear_model.Ridge(2, solver="svd").fit(x[action == a], reward[action == a])
+        np.testing.assert_allclose(means[:, a], fitted.predict(x), atol=1e-5)
+    np.testing.assert_allclose(means[:, 3], reward.mean())  # the untried action
+    torch.testing.assert_close(oracle.estimate(context)[1], oracle.width(context))
+
+
+def test_no_offset_matters_with_action_features(stream):
+    x, features = torch.randn(90, 2, generator=stream), torch.randn(90, 4, 3, generator=stream)
+    action, reward, means = torch.arange(90) % 4, torch.rand(90, generator=stream), []
+    for offset in (0, 1e6):
+        oracle = Ridge(Spec(2, None, 3))
+        context = Context(x.double() + offset, features.double() - offset)
+        teach(oracle, context, action, reward, torch.arange(90))
+        means.append(oracle(context))
+    torch.testing.assert_close(*means)
+
+
+@pytest.mark.parametrize("penalty", [4, 256])
+def test_it_learns_the_penalty_that_made_the_weights(penalty, stream):
+    x, action = torch.randn(8192, 20, generator=stream), torch.arange(8192) % 4
+    weights = torch.randn(4, 20, generator=stream) / penalty**0.5
+    reward = (x * weights[action]).sum(1) + torch.randn(8192, generator=stream)
+    (oracle := Ridge(Spec(20, 4))).update(Context(x), action, 1000 * reward - 500)
+    assert penalty / 2 <= oracle.fit.penalties[0] <= 2 * penalty
 
 
 def test_vaw_counts_the_query_and_keeps_its_regret_bound(stream):
@@ -101,7 +136,7 @@ def test_it_conforms(spec, vaw):
 
 
 def test_huge_duplicate_action_features_keep_their_leverage(stream):
-    oracle, x = Ridge(Spec(2, None, 2)), torch.randn(40, 2, generator=stream).double()
+    oracle, x = Ridge(Spec(2, None, 2), centre=False), torch.randn(40, 2, generator=stream).double()
     prices = torch.rand(40, 8, 1, generator=stream).double() + 1
     prices *= torch.logspace(6, 12, 40).view(-1, 1, 1)
     context = Context(x, prices.expand(-1, -1, 2))

@@ -19,7 +19,8 @@ def test_it_equals_ridge_on_the_latest_z_scores_however_the_scales_moved(spec, s
     context = Context(x, features if spec.action_features else None).to(device)
     action = torch.randint(4, (200,), generator=stream).to(device)
     reward = torch.randn(200, generator=stream).to(device)
-    scaled, plain = ScaledRidge(spec).to(device), Ridge(spec).to(device)
+    scaled, plain = ScaledRidge(spec, 1).to(device), Ridge(spec, 1).to(device)
+    plain.observe_rows = lambda *_: None  # so that its origin stays at 0 too
     for rows in torch.arange(200).split([1, 1, 8, *[10] * 19]):
         scaled.update(context[rows], action[rows], reward[rows])
     z = Context(scaled.of_x(context.x))

@@ -107,6 +107,23 @@ def test_lemma_2_bounds_the_expected_regret_on_every_prefix(env, oracle, options
     assert regret[-1, 1] > 0
 
 
+def test_the_share_of_rounds_in_which_the_bonus_changed_the_top_action(tmp_path, events):
+    class Changed(Monitor):
+        def measure(self, step, module):
+            scores, predictions = (step.decision.extras[key] for key in ("scores", "predictions"))
+            chosen = predictions.gather(1, scores.argmax(1, keepdim=True))[:, 0]
+            return {"changed": (chosen < predictions.amax(1)).sum()}
+
+        def report(self, recent, total, module):
+            return {"expected": recent["changed"]}
+
+    env = Linear(4, 3)
+    train(SquareCB(Ridge(env.spec)), env, 500, tmp_path, device="cpu", callbacks=[Changed()])
+    points = events(tmp_path)
+    np.testing.assert_allclose(points["exploration/bonus"], points["expected"], rtol=1e-6)
+    assert 0 < np.mean(points["expected"], 0)[1] < 1
+
+
 class First(Agent):
     def policy(self, context):
         return torch.eye(10, device=context.device)[[0] * len(context)]

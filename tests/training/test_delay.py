@@ -13,14 +13,14 @@ ENV = Linear(3, 4)
 
 
 def new_agent():
-    return torchcb.SquareCB(Ridge(ENV.spec))
+    return torchcb.SquareCB(Ridge(ENV.spec, centre=False))  # it does not depend on the batches
 
 
 @pytest.mark.parametrize(("batch_size", "delay"), [(1, 1), (7, 3), (7, 30), (None, 50)])
 def test_the_agent_has_learned_exactly_the_rounds_that_are_old_enough(batch_size, delay, device):
     module, oracle = (
         BanditModule(new_agent().to(device), ENV, 200, batch_size, delay),
-        Ridge(ENV.spec),
+        Ridge(ENV.spec, centre=False),
     )
     module.counts_steps = False
     for rounds in module.stream:

@@ -1,8 +1,22 @@
 """Agents, and the exploration formulas that they use."""
 
 from torchcb.agents.base import Agent
+from torchcb.agents.baselines import Greedy, Uniform
+from torchcb.agents.epsilon_greedy import EpsilonGreedy, PolicyEpsilonGreedy
 from torchcb.agents.exp4 import EXP4
-from torchcb.agents.exploration import (
+from torchcb.agents.explore_first import ExploreFirst, PolicyExploreFirst
+from torchcb.agents.falcon import FALCON
+from torchcb.agents.fastcb import FastCB
+from torchcb.agents.lints import LinTS
+from torchcb.agents.linucb import LinUCB
+from torchcb.agents.policies import LinearPolicies, PolicyClass
+from torchcb.agents.regression import RegressionAgent as RegressionAgent  # a base, so unlisted
+from torchcb.agents.softmax import Boltzmann
+from torchcb.agents.spanner import SpannerIGW, spanner_weighting
+from torchcb.agents.squarecb import SquareCB
+from torchcb.agents.thompson import Thompson
+from torchcb.agents.ucb import UCB
+from torchcb.functional.weighting import (
     boltzmann,
     chance_of_best,
     first_order_weighting,
@@ -11,20 +25,6 @@ from torchcb.agents.exploration import (
     uniform,
     with_epsilon,
     with_floor,
-)
-from torchcb.agents.falcon import FALCON
-from torchcb.agents.fastcb import FastCB
-from torchcb.agents.linear import LinTS, LinUCB
-from torchcb.agents.policies import LinearPolicies, PolicyClass
-from torchcb.agents.regression import RegressionAgent as RegressionAgent  # a base, so unlisted
-from torchcb.agents.simple import UCB, Boltzmann, Greedy, Thompson, Uniform
-from torchcb.agents.spanner import SpannerIGW, spanner_weighting
-from torchcb.agents.squarecb import SquareCB
-from torchcb.agents.uniformly import (
-    EpsilonGreedy,
-    ExploreFirst,
-    PolicyEpsilonGreedy,
-    PolicyExploreFirst,
 )
 
 __all__ = [

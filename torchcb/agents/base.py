@@ -7,20 +7,22 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchcb.agents.exploration import with_floor
+from torchcb.agents.fences import Fences
 from torchcb.agents.sketch import RowSketch
-from torchcb.core import Context, Decision, Part, Spec, Stateful, generator, pick, sample, seeded
+from torchcb.core import Context, Decision, Spec, Stateful, generator, pick, seeded
 from torchcb.core.checks import check_number, check_range, check_rows, check_seed, check_shape
 from torchcb.core.inputs import (
     build_context,
     check_context,
-    check_reward,
+    check_feedback,
     check_spec,
+    count_actions,
     has_names,
     refuse_several,
 )
 from torchcb.core.memory import TILE, check_memory
-from torchcb.core.randomness import derive_seed
+from torchcb.core.randomness import Draws, derive_seed
+from torchcb.functional import sample, with_floor
 
 #: What acting holds for each action of each round: about eight float64 numbers.
 BYTES_AN_ACTION = 64
@@ -42,23 +44,21 @@ class Agent(Stateful):
         updates: The number of changes of policy.
         schema: The `torchcb.data.Schema` of the table or log that it learned from, if any.
         row_sketch: Hashes of the rows that it learned from, which `evaluate` refuses.
+        fences: What clips freak rewards before `update` sees them, if anything does.
         mutex: Held while it acts, learns or is saved.
     """
 
-    #: Whether it may draw from torch's global generator, and so runs in a seeded fork of it.
-    needs_fork = True
     #: Whether its choices depend on `spec.horizon`, so that its run cannot be extended.
     needs_horizon = False
     #: Whether it plays product contexts, and overrides `decide` to do so.
     takes_products = False
-    unsaved: tuple[str, ...] = ("schema", "mutex")
+    unsaved: tuple[str, ...] = ("schema", "mutex", "fences")
 
     seed: int
     rounds: int
     learned: int
     updates: int
-    anchor = Part()
-    row_sketch = Part()
+    anchor: Tensor
 
     def __init__(self, spec: Spec | None = None, seed: int = 0, floor: float = 0.0) -> None:
         super().__init__()
@@ -69,7 +69,8 @@ class Agent(Stateful):
         self.register_number("seed", check_seed(seed))
         for counter in ("rounds", "learned", "updates"):
             self.register_number(counter, 0)
-        self.stream = generator(self.seed, "act")
+        self.stream, self._draws = generator(self.seed, "act"), Draws(self.seed, "sample")
+        self.fences: Fences | None = None
         self.row_sketch = RowSketch()
         self.register_buffer("anchor", torch.empty(0), persistent=False)
 
@@ -83,7 +84,7 @@ class Agent(Stateful):
 
     def decide(self, context: Context) -> Decision:
         """Choose actions. Override it to attach `extras`, or to draw them another way."""
-        return self.draw(context, self._checked_policy(context))
+        return self.draw(context, self._checked_probs(context, self.policy(context)))
 
     def next_boundary(self, round: int) -> int | None:
         """The first round after `round` at which a training loop must end its batch, if any."""
@@ -105,7 +106,7 @@ class Agent(Stateful):
             mask: (K,) or (B, K) booleans, True where an action is allowed.
             choices: (B, d, m), for a product context.
         """
-        with self.mutex, self._isolated("act", self.rounds):
+        with self._turn(), self._modes("act"):
             decision = self.decide(self.as_context(x, action_features, mask, choices))
             self.rounds += len(decision)
         return decision
@@ -114,9 +115,9 @@ class Agent(Stateful):
         self, x: Any = None, action_features: Any = None, mask: Any = None, choices: Any = None
     ) -> Tensor:
         """The (B, K) probabilities with which `act` would play. Changes no state."""
-        with self.mutex, self._isolated("act", self.rounds):
+        with self._turn(), self._modes("act"):
             context = self.as_context(x, action_features, mask, choices)
-            return self.floored(context, self._checked_policy(context))
+            return self.floored(context, self._checked_probs(context, self.policy(context)))
 
     def learn(self, decision: Decision, reward: Any) -> None:
         """Learn from the (B,) rewards of any earlier decision."""
@@ -124,12 +125,12 @@ class Agent(Stateful):
             raise ValueError(f"decision: expected what act returned, got {decision!r:.60}")
         if decision.action.device != (device := self.device):
             decision = decision.to(device)
-        check_context(decision.context, self.spec)
         least = torch.finfo(decision.propensity.dtype).tiny
-        check_range("propensity", decision.propensity, least, 1, "a probability above 0")
-        with self.mutex, self._isolated("learn", self.learned):
-            reward = check_reward(reward, decision.context)
-            changed = reward.shape[0] > 0 and self.update(decision, reward)
+        propensity = "propensity", decision.propensity, least, 1, "a probability above 0"
+        with self._turn(), self._modes("learn"):
+            context, action = decision.context, decision.action
+            reward = check_feedback(context, action, reward, self.spec, propensity)
+            changed = reward.shape[0] > 0 and self._update_within_fences(decision, reward)
             self.row_sketch.add(decision, reward)
             self.learned += reward.shape[0]
             self.updates += changed is not False
@@ -138,6 +139,7 @@ class Agent(Stateful):
         """Make other draws from here on, and keep all that was learned."""
         with self.mutex:
             self.seed = check_seed(seed)
+            self._draws.discard()
             for place, module in self.named_modules():
                 for name, stream in vars(module).items():
                     if isinstance(stream, torch.Generator):
@@ -146,16 +148,31 @@ class Agent(Stateful):
     def draw(self, context: Context, probs: Tensor, **extras: Tensor) -> Decision:
         """Sample from `probs`, once it is floored."""
         probs = self.floored(context, probs)
-        action = sample(probs, self.stream)
+        action = sample(probs, self._draws.take(len(context)))
         return Decision(context, action, pick(probs, action), probs, extras)
 
     def floored(self, context: Context, probs: Tensor) -> Tensor:
-        return with_floor(probs, self.floor, context.mask) if self.floor else probs
+        if not self.floor:
+            return probs
+        if self.floor * (actions := probs.shape[-1]) > 1:  # masks may yet leave room for it
+            most = actions if context.mask is None else int(context.mask.sum(1).max())
+            if self.floor * most > 1:
+                expected = f"at most 1/{most} for {most} actions"
+                raise ValueError(f"floor: expected {expected}, got {self.floor}")
+        return with_floor(probs, self.floor, context.mask)
 
-    def _checked_policy(self, context: Context) -> Tensor:
-        return self._checked_probs(context, self.policy(context))
+    def _update_within_fences(self, decision: Decision, reward: Tensor) -> bool | None:
+        if (fences := self.fences) is None:
+            return self.update(decision, reward)
+        action = decision.action if decision.action.ndim == 1 else decision.action[:, 0]
+        clipped, change = fences.clip(action, reward)
+        changed = self.update(decision, clipped)
+        fences.commit(reward.shape[0], change)
+        return changed
 
     def _checked_probs(self, context: Context, probs: Tensor) -> Tensor:
+        if self._all_built_in:
+            return probs
         name, probs = f"{type(self).__name__}.policy", probs.double()
         if context.choices is None:
             check_shape(name, probs, (len(context), self.count_actions(context)))
@@ -168,10 +185,7 @@ class Agent(Stateful):
 
     def count_actions(self, context: Context) -> int | str:
         """K as the context or the spec gives it, or the letter where neither does."""
-        for part in (context.action_features, context.mask):
-            if part is not None:
-                return part.shape[1]
-        return (self.spec and self.spec.actions) or "K"
+        return count_actions(context, self.spec) or "K"
 
     def allowed(self, context: Context) -> Tensor:
         """The (B, K) mask; all True where the context has none."""
@@ -182,7 +196,8 @@ class Agent(Stateful):
 
     def check_horizon(self, context: Context) -> None:
         """Refuse rounds beyond the horizon, if it needs one."""
-        if self.needs_horizon and self.spec and (horizon := self.spec.horizon):
+        horizon = self.needs_horizon and self.spec and self.spec.horizon
+        if horizon and self.rounds + len(context) > horizon:
             check_range("round", context.round, 0, horizon - 1, f"below {horizon} (horizon)")
 
     def as_context(
@@ -217,18 +232,25 @@ class Agent(Stateful):
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state | {"mutex": RLock()})
 
-    def _isolated(self, role: str, count: int) -> AbstractContextManager:
-        """Gradients for learning alone, whatever the caller's mode, and a fork if it needs one."""
-        if not (self.needs_fork or torch.is_inference_mode_enabled()):
-            return torch.set_grad_enabled(role == "learn")
-        modes = ExitStack()
-        # Tensors made in inference mode could not be trained on later.
-        modes.enter_context(torch.inference_mode(False))
-        modes.enter_context(torch.set_grad_enabled(role == "learn"))
-        modes.enter_context(self._fork(role, count))
-        return modes
+    def _turn(self) -> AbstractContextManager:
+        return nullcontext() if torch.compiler.is_compiling() else self.mutex
+
+    def _modes(self, role: str) -> AbstractContextManager:
+        """Gradients for learning alone, whatever the caller's mode, and a fork for users' code."""
+        if torch.compiler.is_compiling():
+            return nullcontext()
+        if self._closed_form and not torch.is_inference_mode_enabled():
+            # As fast as inference mode, but its tensors are ordinary ones.
+            return torch._C._AutoDispatchBelowADInplaceOrView()
+        with ExitStack() as modes:
+            # Tensors made in inference mode could not be trained on later.
+            modes.enter_context(torch.inference_mode(False))
+            modes.enter_context(torch.set_grad_enabled(role == "learn"))
+            modes.enter_context(self._fork(role, self.learned if role == "learn" else self.rounds))
+            return modes.pop_all()
 
     def _fork(self, role: str, count: int) -> AbstractContextManager:
-        if self.needs_fork:
-            return seeded(self.seed, role, count, device=self.device)
-        return nullcontext()
+        """A user's code may draw from torch's global generator, so it gets a seeded fork of it."""
+        if self._all_built_in:
+            return nullcontext()
+        return seeded(self.seed, role, count, device=self.device)

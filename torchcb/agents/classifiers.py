@@ -4,16 +4,20 @@ Each has `forward(context)`, the (B, K) probabilities of its best policy so far,
 `update(decision, reward)`.
 """
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 import torch
 from torch import Tensor, nn
 
-from torchcb.agents.exploration import greedy
 from torchcb.agents.policies import PolicyClass, as_policy_class, linear_scores, linear_shape
-from torchcb.core import Context, Decision, Float64, Spec, Stateful, pick
+from torchcb.core import Context, Decision, Float64, Spec, Stateful, pick, seeded
 from torchcb.core.checks import check_finite, check_shape
 from torchcb.core.memory import check_memory
-from torchcb.oracles.calls import cast, dtype_of, in_mode
-from torchcb.oracles.networks import call
+from torchcb.functional.weighting import greedy
+from torchcb.oracles.adapter import cast, in_mode
+from torchcb.oracles.base import dtype_of
+from torchcb.oracles.neural.networks import call
 from torchcb.oracles.replay import Replay
 from torchcb.oracles.scales import RewardScale
 
@@ -37,7 +41,7 @@ class Enumeration(Float64):
         self.policies, self.rewards = policies, RewardScale()
         self.register_buffer("sums", torch.zeros(policies.count, 2, dtype=torch.float64))
 
-    def gains(self, baseline: float) -> Tensor:
+    def gains(self, baseline: Tensor) -> Tensor:
         """(N,) the sum of w (r - baseline), in spans of the rewards; 0 until two of them differ."""
         of_reward, of_one = self.sums.unbind(1)
         if not self.rewards.span:
@@ -65,7 +69,7 @@ class Ascent(Stateful):
 
     credit: int
 
-    def __init__(self, module: nn.Module, lr: float) -> None:
+    def __init__(self, module: nn.Module, lr: float, seed: int) -> None:
         super().__init__()
         if not any(parameter.requires_grad for parameter in module.parameters()):
             raise ValueError("policies: expected a module with parameters to train, got none")
@@ -73,9 +77,10 @@ class Ascent(Stateful):
         self.replay = Replay(CAPACITY, "x", "features", "mask", "action", "propensity", "reward")
         self.ascent = torch.optim.Adam(module.parameters(), lr=lr, maximize=True)
         self.register_number("credit", 0)
+        self.seed = seed
 
     def forward(self, context: Context) -> Tensor:
-        with torch.no_grad(), in_mode(self.module, training=False):
+        with self._running(context.device, training=False):
             logits = self._logits(context)
         check_finite("the module's output", logits)
         return greedy(logits, context.mask)
@@ -96,9 +101,15 @@ class Ascent(Stateful):
         self.rewards.add(reward)
         steps, self.credit = divmod(self.credit + len(reward), ROWS_PER_STEP)
         self.ascent.zero_grad()
-        with in_mode(self.module, training=True):
+        with self._running(reward.device, training=True):
             for _ in range(steps if self.rewards.span else 0):
                 self._step(torch.randint(len(self.replay), (MINIBATCH,), device=reward.device))
+
+    @contextmanager
+    def _running(self, device: torch.device, training: bool) -> Iterator[None]:
+        fork = seeded(self.seed, training, self.replay.count, device=device)
+        with fork, in_mode(self.module, training), torch.set_grad_enabled(training):
+            yield
 
     def _step(self, rows: Tensor) -> None:
         x, features, mask, action, propensity, reward = self.replay[rows]
@@ -136,7 +147,7 @@ def classifier_for(
     policies: PolicyClass | nn.Module | int | None, spec: Spec, lr: float, seed: int
 ) -> Enumeration | Ascent:
     if policies is None:
-        return Ascent(LinearLogits(spec), lr)
+        return Ascent(LinearLogits(spec), lr, seed)
     if isinstance(policies, nn.Module) and not isinstance(policies, PolicyClass):
-        return Ascent(policies, lr)
+        return Ascent(policies, lr, seed)
     return Enumeration(as_policy_class(policies, spec, seed))

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from torchcb.agents.base import Agent
 from torchcb.agents.classifiers import Enumeration
+from torchcb.agents.fences import Fences
 from torchcb.agents.policies import PolicyClass, as_policy_class
 from torchcb.core import Context, Decision, Spec
 from torchcb.core.checks import check_number
@@ -50,6 +51,7 @@ class EXP4(Agent):
         self.tally.rewards = RewardScale(spec.reward_range)
         vars(self).update(policies=policies, policy_class=self.tally.policies)  # held by the tally
         self.register_number("offered", 0)
+        self.fences = None if spec.reward_range else Fences()  # its bound is for a known range
 
     def policy(self, context: Context) -> Tensor:
         gains = self.tally.gains(self.tally.rewards.high)

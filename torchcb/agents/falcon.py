@@ -5,10 +5,10 @@ import copy
 import torch
 from torch import Tensor
 
-from torchcb.agents.exploration import count_allowed, inverse_gap_weighting
 from torchcb.agents.regression import RegressionAgent
 from torchcb.core import Context, Decision, Spec
 from torchcb.core.checks import check_number
+from torchcb.functional.weighting import count_allowed, inverse_gap_weighting
 from torchcb.oracles import Oracle
 
 
@@ -49,7 +49,7 @@ class FALCON(RegressionAgent):
 
     def update(self, decision: Decision, reward: Tensor) -> bool:
         super().update(decision, reward)
-        count, deviation = self.learned + len(reward), self.rewards.deviation
+        count, deviation = self.learned + len(reward), float(self.rewards.deviation)
         if count < self.next_boundary(self.learned):
             return False
         self.frozen = copy.deepcopy(self.oracle)

@@ -4,14 +4,14 @@ from typing import Literal
 
 from torch import Tensor
 
-from torchcb.agents.exploration import count_allowed, first_order_weighting
-from torchcb.agents.untried import TriesUntried
+from torchcb.agents.regression import OptimisticAgent
 from torchcb.core import Context, Spec
 from torchcb.core.checks import check_choice, check_number
+from torchcb.functional.weighting import count_allowed, first_order_weighting
 from torchcb.oracles import Oracle
 
 
-class FastCB(TriesUntried):
+class FastCB(OptimisticAgent):
     """SquareCB with gamma divided by the best action's predicted loss, or by its reward.
 
     Rewards are mapped to [0, 1] from their range so far, and a loss is 1 - reward. Gamma is

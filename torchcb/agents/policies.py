@@ -7,12 +7,11 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from torchcb.agents.exploration import greedy_
 from torchcb.core import Context, Float64, Spec, generator
-from torchcb.core.checks import check_count, check_range, check_seed, check_shape
+from torchcb.core.checks import check_count, check_finite, check_range, check_seed, check_shape
 from torchcb.core.memory import check_memory, tile_rows
+from torchcb.oracles.adapter import in_mode
 from torchcb.oracles.base import require_scorable
-from torchcb.oracles.calls import in_mode
 
 
 class PolicyClass(Float64):
@@ -113,7 +112,17 @@ class LinearPolicies(PolicyClass):
         shape = len(context), len(weights), actions
         check_memory("policies", f"scores of shape {shape}", 16 * math.prod(shape), "use fewer")
         scores = linear_scores(weights, context.x, features).expand(shape).contiguous()
-        return greedy_(scores, context.mask)
+        return greedy_advice(scores, context.mask)
+
+
+def greedy_advice(scores: Tensor, mask: Tensor | None) -> Tensor:
+    """`greedy` for the (B, N, K) scores of N policies under a (B, K) mask. It overwrites them."""
+    if mask is not None:
+        scores.masked_fill_(~mask.unsqueeze(1), -torch.inf)
+    best = scores.amax(2, keepdim=True)
+    check_finite("the context's scores", best)
+    # A matrix product may round the scores of equal actions differently.
+    return scores.ge_(best - 1e-13 * best.abs()).div_(scores.sum(2, keepdim=True))
 
 
 def linear_shape(spec: Spec) -> tuple[int, int]:

@@ -3,9 +3,10 @@
 from torch import Tensor
 
 from torchcb.agents.base import Agent
-from torchcb.core import Context, Decision, Part, Spec
-from torchcb.oracles import Oracle
-from torchcb.oracles.calls import checked, predict, teach
+from torchcb.agents.bonus import Bonus
+from torchcb.agents.fences import Fences
+from torchcb.core import Context, Decision, Spec
+from torchcb.oracles import Oracle, adapter
 from torchcb.oracles.scales import RewardScale
 
 
@@ -21,10 +22,8 @@ class RegressionAgent(Agent):
         seed: Fixes the draws of actions.
 
     Attributes:
-        rewards: The range and the standard deviation of the rewards so far.
+        rewards: The range and the standard deviation of the rewards so far, as they were clipped.
     """
-
-    oracle, rewards = Part(), Part()
 
     def __init__(
         self, oracle: Oracle, floor: float = 0.0, spec: Spec | None = None, seed: int = 0
@@ -35,10 +34,8 @@ class RegressionAgent(Agent):
                 "spec, and wrap a network in torchcb.oracles.Neural"
             )
         super().__init__(spec or oracle.spec, seed, floor)
-        self.oracle = oracle
+        self.oracle, self.fences = oracle, Fences()
         self.rewards = RewardScale(half_life=oracle.half_life)
-        # A user's subclass runs in a fork of the global generator, and its output is checked.
-        self.needs_fork = not (self._built_in and oracle.self_contained)
 
     def explore(self, predictions: Tensor, context: Context) -> Tensor:
         """(B, K) probabilities from (B, K) predicted mean rewards. Changes no state."""
@@ -54,23 +51,57 @@ class RegressionAgent(Agent):
 
     def decide(self, context: Context) -> Decision:
         probs, extras = self.weigh(context)
-        if not self._built_in:
-            probs = self._checked_probs(context, probs)
-        return self.draw(context, probs, **extras)
+        return self.draw(context, self._checked_probs(context, probs), **extras)
 
     def update(self, decision: Decision, reward: Tensor) -> bool | None:
-        teach(self.oracle, decision.context, decision.action, reward)
+        adapter.update_oracle(self.oracle, decision.context, decision.action, reward, self.spec)
         self.rewards.add(reward, decision.context.round)
         return None
 
     def predictions(self, context: Context, oracle: Oracle | None = None) -> Tensor:
         """The (B, K) means of its oracle, or of another: float64, finite, and 0 where masked."""
-        oracle = self.oracle if oracle is None else oracle
-        return self._checked("predictions", predict(oracle, context), context)
+        return adapter.predict(self.oracle if oracle is None else oracle, context, self.spec)
 
     def width(self, context: Context) -> Tensor:
         """The oracle's (B, K) widths, in float64, finite, and 0 where masked."""
-        return self._checked("width", predict(self.oracle, context, "width"), context)
+        return adapter.width(self.oracle, context, self.spec)
 
-    def _checked(self, what: str, values: Tensor, context: Context) -> Tensor:
-        return checked(self.oracle, what, values, context, self.count_actions(context))
+
+class OptimisticAgent(RegressionAgent):
+    """Explores by scores: the predictions plus `optimism` times the exploration bonus.
+
+    A decision's extras hold those `scores` (B, K) too.
+    """
+
+    optimism = 1.0
+
+    def __init__(
+        self, oracle: Oracle, floor: float = 0.0, spec: Spec | None = None, seed: int = 0
+    ) -> None:
+        super().__init__(oracle, floor, spec, seed)
+        self.bonus = Bonus(self.spec, exact=not adapter.can_fail(oracle))
+
+    def weigh(self, context: Context) -> tuple[Tensor, dict[str, Tensor]]:
+        extras = self.score(context)
+        return self.explore(extras["scores"], context), extras
+
+    def score(self, context: Context) -> dict[str, Tensor]:
+        """The (B, K) "predictions" and "scores"."""
+        oracle = self.oracle
+        if self.optimism and oracle.width_weight and oracle.offers("width"):
+            predictions, widths = adapter.estimate(oracle, context, self.spec)
+            of_widths = self.bonus.from_widths(predictions, widths, context.mask, self.rewards)
+            scores = predictions.add(of_widths, alpha=self.optimism * oracle.width_weight)
+        else:
+            scores = predictions = self.predictions(context)
+        return {"predictions": predictions, "scores": self.with_count_bonus(scores, context)}
+
+    def with_count_bonus(self, scores: Tensor, context: Context) -> Tensor:
+        """(B, K) scores plus the part of the bonus that needs no width."""
+        if not self.optimism:
+            return scores
+        return scores.add(self.bonus.from_counts(context, scores.shape[1]), alpha=self.optimism)
+
+    def update(self, decision: Decision, reward: Tensor) -> None:
+        super().update(decision, reward)
+        self.bonus.add(decision, reward, self.rewards)

@@ -4,13 +4,12 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from torchcb.agents.exploration import gaps, greedy
-from torchcb.agents.squarecb import adaptive_gamma
-from torchcb.agents.untried import TriesUntried
+from torchcb.agents.regression import OptimisticAgent
 from torchcb.core import Context, Spec
 from torchcb.core.checks import check_number
 from torchcb.core.memory import slices
 from torchcb.core.records import take
+from torchcb.functional.weighting import adaptive_gamma, gaps, greedy
 from torchcb.oracles import Oracle
 
 #: No coefficient in a spanner is larger than this.
@@ -82,7 +81,7 @@ def spanner_weighting(
     return probs + (1 - probs.sum(1, keepdim=True)) * greedy(scores, mask)
 
 
-class SpannerIGW(TriesUntried):
+class SpannerIGW(OptimisticAgent):
     """Explores only a few actions that span the others' features, so K may be huge.
 
     After Zhu, Foster, Langford and Mineiro (2022). It assumes that in each context the mean is
@@ -116,12 +115,12 @@ class SpannerIGW(TriesUntried):
         if not self.rewards.span:
             return greedy(torch.zeros_like(predictions), context.mask)
         _, actions, columns = context.action_features.shape
-        gamma = float(adaptive_gamma(columns + 1, self.learned, self.rewards.deviation))
+        gamma = float(
+            adaptive_gamma(self.gamma_scale, columns + 1, self.learned, self.rewards.gain)
+        )
         parts = []
         for rows in slices(len(context), 4 * actions * columns):  # with its working copies
             features = pad(context.action_features[rows], (0, 1), value=1)
             mask = take(context.mask, rows)
-            parts.append(
-                spanner_weighting(predictions[rows], features, self.gamma_scale * gamma, mask)
-            )
+            parts.append(spanner_weighting(predictions[rows], features, gamma, mask))
         return torch.cat(parts)

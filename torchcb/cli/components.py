@@ -12,9 +12,10 @@ from typing import Any, Literal, Union, get_args, get_origin
 
 from jsonargparse import ArgumentError, ArgumentParser, DefaultHelpFormatter, Namespace, get_loader
 
-from torchcb import catalogue, oracles
+from torchcb import oracles
 from torchcb.agents import SquareCB
 from torchcb.cli.options import check_known
+from torchcb.storage import catalogue
 from torchcb.training.building import build
 
 DEFAULTS: dict[str, type] = {"agent": SquareCB, "oracle": oracles.default}

@@ -11,9 +11,9 @@ from torchcb.data.reading import read_names
 from torchcb.data.text import UTF8
 from torchcb.logs import Evaluation, Log, evaluate
 from torchcb.logs.fields import listed, matching
-from torchcb.logs.journal import MARK
 from torchcb.logs.times import is_timestamp
-from torchcb.saving import load
+from torchcb.serving.journal import MARK
+from torchcb.storage.saving import load
 
 TARGET, MODEL = "target_*", "model_*"
 

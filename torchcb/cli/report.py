@@ -3,8 +3,8 @@
 from argparse import ArgumentParser
 from pathlib import Path
 
+from torchcb.sweeps.reporting import FILES
 from torchcb.training import report
-from torchcb.training.sweeps.reporting import FILES
 
 
 def main(arguments: list[str]) -> None:

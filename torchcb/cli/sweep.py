@@ -16,12 +16,12 @@ from torchcb.cli.components import DEFAULTS, PlainHelp, find_class, parse_or_exp
 from torchcb.cli.configs import with_configs_read
 from torchcb.cli.options import COLUMN_LISTS, add_table_options
 from torchcb.core.checks import check_choice
+from torchcb.sweeps import tables
+from torchcb.sweeps.board import BOARD
+from torchcb.sweeps.reporting import summarise
 from torchcb.training import SweepError, sweep
 from torchcb.training.building import takes
 from torchcb.training.folder import new_folder
-from torchcb.training.sweeps import tables
-from torchcb.training.sweeps.board import BOARD
-from torchcb.training.sweeps.reporting import summarise
 
 #: Options of `torchcb train`, by name.
 Options = dict[str, Any]

@@ -1,18 +1,16 @@
 """The records, checks, state and randomness that the rest of torchcb is built on."""
 
-from torchcb.core.randomness import generator, sample, seeded
+from torchcb.core.randomness import generator, seeded
 from torchcb.core.records import Context, Decision, Spec, pick
-from torchcb.core.state import Float64, Part, Stateful
+from torchcb.core.state import Float64, Stateful
 
 __all__ = [
     "Context",
     "Decision",
     "Float64",
-    "Part",
     "Spec",
     "Stateful",
     "generator",
     "pick",
-    "sample",
     "seeded",
 ]

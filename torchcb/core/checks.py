@@ -60,16 +60,35 @@ def check_rows(name: str, value: Tensor, valid: Tensor, expected: str) -> None:
         raise ValueError(f"{name}: expected {expected}, got {got!r:.60} in row {place[0]}")
 
 
+#: A name, a tensor, the least and the most that it may hold, and those limits in words.
+Range = tuple[str, Tensor, float, float, str]
+
+
+def check_ranges(*ranges: Range) -> None:
+    """Check all the tensors with one read back to the host. Compiled code asserts them instead."""
+    if torch.compiler.is_compiling():
+        for name, value, low, high, expected in ranges:
+            torch._assert_async(_within(value, low, high).all(), f"{name}: expected {expected}")
+        return
+    samples = [_telling(value) for _, value, *_ in ranges]
+    found = (samples[0] if len(samples) == 1 else torch.cat(samples)).tolist() if ranges else []
+    for sample, (name, value, low, high, expected) in zip(samples, ranges, strict=True):
+        own, found = found[: sample.shape[0]], found[sample.shape[0] :]
+        if own and not (low <= min(own) and max(own) <= high and not math.isnan(sum(own))):
+            check_rows(name, value, _within(value, low, high), expected)
+
+
+def _telling(value: Tensor) -> Tensor:
+    """A short vector that has the tensor's least and greatest entries, or NaN if it has one."""
+    return value.flatten() if value.numel() <= 64 else torch.stack(value.aminmax())
+
+
 def check_range(name: str, value: Tensor, low: float, high: float, expected: str) -> None:
-    least, most = extremes(value) if value.numel() else (low, high)
-    if not low <= least <= most <= high:
-        check_rows(name, value, (low <= value) & (value <= high), expected)
+    check_ranges((name, value, low, high, expected))
 
 
-def extremes(value: Tensor) -> tuple[float, float]:
-    """The least and the greatest entry; NaN if there is one."""
-    least, most = (value, value) if value.numel() == 1 else value.aminmax()
-    return least.item(), most.item()
+def _within(value: Tensor, low: float, high: float) -> Tensor:
+    return (low <= value.double()) & (value.double() <= high)
 
 
 def check_finite(name: str, value: Tensor) -> None:

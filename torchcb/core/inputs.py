@@ -1,5 +1,6 @@
 """Turn what a caller passes to `act` and `learn` into checked tensors."""
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -7,12 +8,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchcb.core.checks import as_tensor, check_finite, check_range, check_rows, check_shape
+from torchcb.core.checks import Range, as_tensor, check_range, check_ranges, check_shape
 from torchcb.core.records import Context, Spec
 
 PARTS = ("x", "action_features", "mask", "choices")
 #: With this many axes, a part has no B axis and serves all the rounds.
 SHARED_AXES = {"action_features": 2, "mask": 1}
+#: Products of two such features can be squared and added up.
+LARGEST = 1e50
 
 
 def build_context(
@@ -32,7 +35,6 @@ def build_context(
         parts[name] = part = as_tensor(name, given, device, copy=True)
         if not part.ndim:
             raise ValueError(f"{name}: expected shape (B, ...), got a single number")
-        check_finite(name, part)
         if part.ndim == SHARED_AXES.get(name):
             shared.append(name)
         elif size is None:
@@ -66,7 +68,54 @@ def check_spec(spec: Any, required: bool = True) -> None:
         raise ValueError(f"spec: expected a torchcb.Spec, got {spec!r:.60}")
 
 
-def check_context(context: Context, spec: Spec | None) -> None:
+def check_context(context: Context, spec: Spec | None, *more: Range) -> None:
+    """Check a context's shapes and values, and `more` values in the same read."""
+    _check_shapes(context, spec)
+    ranges: list[Range] = []
+    for name in ("x", "action_features", "choices"):
+        if (part := getattr(context, name)) is not None and part.is_floating_point():
+            part = part if part.stride(0) else part[:1]  # all the rounds share it
+            ranges.append((name, part, -LARGEST, LARGEST, "finite numbers, of size at most 1e50"))
+    if context.mask is not None:
+        ranges.append(("mask", context.mask.any(1), True, True, "at least one allowed action"))
+    check_ranges(*ranges, *more)
+
+
+def check_feedback(
+    context: Context, action: Tensor, reward: Any, spec: Spec | None, *more: Range
+) -> Tensor:
+    """Check B rounds, their actions and their rewards. Returns a float64 copy of those."""
+    reward = as_tensor("reward", reward, context.device, copy=True, dtype=torch.float64)
+    check_shape("reward", reward, context.round.shape)
+    more += (("reward", reward, -1e100, 1e100, "finite numbers, of size at most 1e100"),)
+    if context.choices is None:
+        more += (_action_range(action, len(context), count_actions(context, spec)),)
+    check_context(context, spec, *more)
+    return reward
+
+
+def check_action(action: Tensor, size: int, actions: int | None) -> None:
+    """`size` indices below `actions`."""
+    check_range(*_action_range(action, size, actions))
+
+
+def count_actions(context: Context, spec: Spec | None) -> int | None:
+    """K, if the context or the spec gives it."""
+    for part in (context.action_features, context.mask):
+        if part is not None and part.ndim > 1:
+            return part.shape[1]
+    return spec.actions if spec else None
+
+
+def _action_range(action: Tensor, size: int, actions: int | None) -> Range:
+    check_shape("action", action, (size,))
+    if action.dtype != torch.int64:
+        raise ValueError(f"action: expected int64 indices, got {action.dtype}")
+    last = actions - 1 if actions else math.inf
+    return "action", action, 0, last, f"indices from 0 to {last}"
+
+
+def _check_shapes(context: Context, spec: Spec | None) -> None:
     """Check that the parts of a context fit each other and, if there is one, the spec."""
     size, x = context.round.shape[0], context.x
     actions: int | str = "K"
@@ -92,26 +141,8 @@ def check_context(context: Context, spec: Spec | None) -> None:
         if context.mask.dtype != torch.bool:
             raise ValueError(f"mask: expected booleans, got {context.mask.dtype}")
         check_shape("mask", context.mask, (size, actions))
-        check_rows("mask", context.mask, context.mask.any(1), "at least one allowed action")
 
 
 def _mismatch(name: str, wanted: int, spec: Spec) -> ValueError:
     expected, got = ("some", "none") if wanted else ("none", "some")
     return ValueError(f"{name}: expected {expected} for {spec}, got {got}")
-
-
-def check_reward(reward: Any, context: Context, copy: bool = True) -> Tensor:
-    """One finite float64 reward for each round of the context."""
-    checked = as_tensor("reward", reward, context.round.device, copy, torch.float64)
-    check_shape("reward", checked, context.round.shape)
-    check_range("reward", checked, -1e100, 1e100, "finite numbers, of size at most 1e100")
-    return checked
-
-
-def check_action(action: Tensor, size: int, actions: int | None) -> None:
-    """`size` indices below `actions`."""
-    check_shape("action", action, (size,))
-    if action.dtype != torch.int64:
-        raise ValueError(f"action: expected int64 indices, got {action.dtype}")
-    if actions is not None:
-        check_range("action", action, 0, actions - 1, f"indices from 0 to {actions - 1}")

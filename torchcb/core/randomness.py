@@ -10,6 +10,8 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor
 
+from torchcb.core.state import Float64
+
 
 def derive_seed(seed: int, *role: str | int) -> int:
     digest = hashlib.blake2b(repr((seed, *role)).encode(), digest_size=7).digest()
@@ -37,15 +39,36 @@ def seeded(seed: int, *role: str | int, device: torch.device | None = None) -> I
             stream.set_state(state)
 
 
-def sample(probs: Tensor, stream: torch.Generator) -> Tensor:
-    """One index from each distribution, by inverting its cumulative sum: (..., K) -> (...).
+def uniform_draws(count: int, stream: torch.Generator, device: torch.device) -> Tensor:
+    """(count,) float64 draws from [0, 1)."""
+    return torch.rand(count, generator=stream, dtype=torch.float64, device="cpu").to(device)
 
-    Each row takes exactly one draw, so batching does not change what is drawn.
-    An index with probability 0 is never returned.
+
+class Draws(Float64):
+    """A stream of draws from [0, 1), made a block at a time so that a round needs no generator.
+
+    Batching does not change what is drawn.
     """
-    shape = (*probs.shape[:-1], 1)
-    uniform = torch.rand(shape, generator=stream, dtype=torch.float64, device="cpu")
-    # CUDA's parallel scan rounds unevenly, so its sums can step up across a zero.
-    cumulative = probs.cpu().cumsum(-1, dtype=torch.float64)
-    point = uniform.mul_(cumulative[..., -1:])
-    return torch.searchsorted(cumulative, point, right=True).squeeze(-1).to(probs.device)
+
+    BLOCK = 256
+    block: Tensor
+    used: int
+
+    def __init__(self, seed: int, role: str) -> None:
+        super().__init__()
+        self.stream = generator(seed, role)
+        self.register_buffer("block", uniform_draws(self.BLOCK, self.stream, torch.empty(0).device))
+        self.register_number("used", 0)
+
+    def take(self, count: int) -> Tensor:
+        """The next (count,) draws."""
+        draws, self.used = self.block[self.used : self.used + count], self.used + count
+        if (beyond := self.used - self.BLOCK) > 0:
+            blocks, self.used = divmod(beyond, self.BLOCK)
+            more = uniform_draws((blocks + 1) * self.BLOCK, self.stream, self.block.device)
+            draws, self.block = torch.cat([draws, more[:beyond]]), more[-self.BLOCK :].clone()
+        return draws
+
+    def discard(self) -> None:
+        """Take the next draws from the stream as it is now."""
+        self.used = self.BLOCK

@@ -12,28 +12,9 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from torchcb import migrations
 from torchcb.core import loose
 from torchcb.core.plain import SCALARS, NotPlainError
-
-
-class Part:
-    """Declares a submodule or a buffer that is read in every round.
-
-    It is found in the same place, without the failed look-up that costs nn.Module as much as a
-    small tensor operation.
-    """
-
-    def __set_name__(self, owner: type, name: str) -> None:
-        self.name = name
-
-    def __get__(self, module: Any, owner: type | None = None) -> Any:
-        if module is None:
-            return self
-        for parts in (module._buffers, module._modules):
-            if self.name in parts:
-                return parts[self.name]
-        raise AttributeError(self.name)
+from torchcb.storage.migrations.state import upgrade
 
 
 class Stateful(nn.Module):
@@ -43,6 +24,9 @@ class Stateful(nn.Module):
     an optimizer or a generator. In a user's class it also holds the plain data in other
     attributes, apart from settings: scalars that are as the constructor left them.
     Loading copies, and is all or nothing.
+
+    Attributes:
+        built_in: Whether torchcb wrote the class. If not, its answers are checked.
     """
 
     #: Attributes that are no part of the state, such as caches. A subclass's add to its bases'.
@@ -53,9 +37,15 @@ class Stateful(nn.Module):
         "_initial",
         "_fillable",
         "_device",
+        "_all_built_in",
+        "_closed_form",
     )
 
-    _built_in = True
+    built_in = True
+    #: Whether that holds for each `Stateful` within it too.
+    _all_built_in = False
+    #: Whether, besides, it has no parameters to train.
+    _closed_form = False
     _device = torch.device("cpu")
     #: The fingerprint of each attribute of a user's class, as its constructor left it.
     _initial: Mapping[str, bytes | None] = MappingProxyType({})
@@ -64,7 +54,7 @@ class Stateful(nn.Module):
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
-        cls._built_in = cls.__module__.startswith("torchcb.")
+        cls.built_in = cls.__module__.startswith("torchcb.")
         if "__init__" in vars(cls):
             cls.__init__ = _then_fingerprint(cls.__init__)  # type: ignore[method-assign]
 
@@ -81,6 +71,8 @@ class Stateful(nn.Module):
             self._buffers[name] = value
         else:
             super().__setattr__(name, value)
+            if isinstance(value, nn.Module):
+                self._review_parts()
 
     def register_number(self, name: str, value: float | list[float]) -> None:
         """Keep a Python int or float, such as a counter, or a list of floats, in the state."""
@@ -107,12 +99,17 @@ class Stateful(nn.Module):
             cause = " ".join(str(error).split())
             raise ValueError(f"state_dict: does not fit this module. {cause}") from error
 
+    def _review_parts(self) -> None:
+        parts = (part for part in self.modules() if isinstance(part, Stateful))
+        self._all_built_in = all(part.built_in for part in parts)
+        self._closed_form = self._all_built_in and next(self.parameters(), None) is None
+
     def _attributes(self, kind: type) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if isinstance(value, kind)}
 
     def _loose(self) -> dict[str, Any]:
         """The attributes of a user's class that nothing else saves."""
-        if self._built_in:
+        if self.built_in:
             return {}
         others = {name for cls in type(self).__mro__ for name in vars(cls).get("unsaved", ())}
         others.update(self._numbers, self._attributes(Optimizer), self._attributes(torch.Generator))
@@ -165,7 +162,7 @@ class Stateful(nn.Module):
     def _load_from_state_dict(
         self, state: dict[str, Any], prefix: str, meta: Any, strict: bool, missing: list, *rest: Any
     ) -> None:
-        migrations.upgrade(self, state, prefix)
+        upgrade(self, state, prefix)
         streams = self._attributes(torch.Generator)
         for name in (*self._numbers, *streams):
             if prefix + name not in state:
@@ -216,7 +213,7 @@ def check_savable(module: nn.Module) -> None:
             continue
         if type(part).get_extra_state is not nn.Module.get_extra_state:
             continue
-        late = set() if part._built_in else loose.registered(part, Stateful) - set(part._fillable)
+        late = set() if part.built_in else loose.registered(part, Stateful) - set(part._fillable)
         if late:
             raise ValueError(
                 f"{type(part).__name__}{min(late)}: it was added after the constructor, so a new "
@@ -245,6 +242,7 @@ def _then_fingerprint(constructor: Callable[..., None]) -> Callable[..., None]:
             (p, _made(p)) for each in modules for p in each.modules() if isinstance(p, Stateful)
         ]
         constructor(self, *arguments, **options)
+        self._review_parts()
         self._initial = {
             name: None if isinstance(value, Tensor) else self._fingerprint(value)
             for name, value in self._loose().items()
@@ -259,7 +257,7 @@ def _then_fingerprint(constructor: Callable[..., None]) -> Callable[..., None]:
 
 def _made(part: Stateful) -> set[str]:
     """What loading fills in place, and so needs a new instance of a user's class to have."""
-    made = set() if part._built_in else loose.registered(part, Stateful)
+    made = set() if part.built_in else loose.registered(part, Stateful)
     shared = loose.shared(attributes := part._loose())
     for name in attributes.keys() - shared:
         value = attributes[name]

@@ -3,9 +3,9 @@
 from torchcb.logs import estimators, intervals
 from torchcb.logs.evaluation import evaluate
 from torchcb.logs.learning import warm_start
-from torchcb.logs.ledger import Ledger
 from torchcb.logs.log import Log
 from torchcb.logs.report import Estimate, Evaluation
+from torchcb.serving.ledger import Ledger
 
 __all__ = [
     "Estimate",

@@ -7,10 +7,10 @@ from torchcb.core import Spec
 from torchcb.core.checks import check_number, check_range, check_seed
 from torchcb.logs import estimators
 from torchcb.logs.clusters import Clusters
+from torchcb.logs.importance_weights import Weighed, weigh
 from torchcb.logs.intervals import Interval, cressie_read_interval, padded_interval
 from torchcb.logs.log import Log
 from torchcb.logs.report import Estimate, Evaluation
-from torchcb.logs.weighing import Weighed, weigh
 
 #: Below these, the effective sample size and the count of unusual rewards earn a warning.
 FEW_ROWS, FEW_REWARDS = 200, 30
@@ -74,10 +74,10 @@ def evaluate(
     if cluster is not None:
         log = log.clustered(cluster)
     rows = weigh(log, target, model, check_seed(seed), progressive, held_out)
-    return _Judge(rows, bounds, confidence).evaluation(switch, shrinkage)
+    return IntervalBuilder(rows, bounds, confidence).evaluation(switch, shrinkage)
 
 
-class _Judge:
+class IntervalBuilder:
     """Puts intervals on the estimates of one log, and says what they are worth."""
 
     def __init__(self, rows: Weighed, bounds: Interval | None, confidence: float) -> None:

@@ -2,7 +2,6 @@
 
 import copy
 from collections.abc import Callable, Iterator
-from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -11,7 +10,7 @@ from torchcb.agents import Agent
 from torchcb.core import Context, Decision, Spec, generator, pick, seeded
 from torchcb.logs.log import Log
 from torchcb.oracles import Oracle, Ridge
-from torchcb.oracles.calls import predict, teach
+from torchcb.oracles.adapter import predict, undone_on_error, update_oracle
 
 FOLDS = 3
 #: Rows in one call of `learn`, so that a replay memory sees every row before it is overwritten.
@@ -43,16 +42,15 @@ def _replay(agent: Agent, log: Log) -> None:
     # Forgetting goes by rounds, so the log must come after whatever the agent knows already.
     forgets = any(getattr(part, "half_life", None) for part in agent.modules())
     first = agent.rounds if forgets and agent.learned else agent.rounds - len(log)
-    before = copy.deepcopy(agent.state_dict())
-    for start in range(0, len(log), BATCH):
-        part = log[start : start + BATCH]
-        try:
-            agent.learn(_as_decision(part, first + start), part.reward)
-        except ValueError as error:
-            if not start:
-                raise
-            agent.load_state_dict(before)
-            raise ValueError(f"{error}, counting from row {start} in time order") from error
+    with undone_on_error(agent):
+        for start in range(0, len(log), BATCH):
+            part = log[start : start + BATCH]
+            try:
+                agent.learn(_as_decision(part, first + start), part.reward)
+            except ValueError as error:
+                if not start:
+                    raise
+                raise ValueError(f"{error}, counting from row {start} in time order") from error
     agent.rounds = first + len(log)
     with agent.mutex:
         agent.row_sketch.flush()  # the log's x is the caller's, who may overwrite it
@@ -114,17 +112,13 @@ class CrossFit:
 
     Args:
         log: The rows. Those of one cluster share a fold.
-        build: Makes an oracle from a spec. By default, `Ridge` shrunk towards the mean reward.
+        build: Makes an oracle from a spec. By default, `Ridge`.
         seed: Fixes the folds.
     """
 
     def __init__(self, log: Log, build: Callable[[Spec], Oracle] | None, seed: int) -> None:
         self.low, self.high = log.reward.min().item(), log.reward.max().item()
         self.actions, self.mean, spec = len(log.action_names), log.reward.mean().item(), log.spec
-        if build is None:
-            # Ridge shrinks towards the middle of the range, which is far from a rare click's mean.
-            reach = self.high - self.low or 1
-            spec = replace(spec, reward_range=(self.mean - reach, self.mean + reach))
         self.fold = _folds(log, generator(seed, "folds"))
         with seeded(seed, "cross-fit"):
             self.oracles = [build(spec) if build else Ridge(spec, 10) for _ in range(FOLDS)]
@@ -133,7 +127,9 @@ class CrossFit:
                 context.round += rows.start
                 for fold, oracle in enumerate(self.oracles):
                     if len(rest := (self.fold[rows] != fold).nonzero().squeeze(1)):
-                        teach(oracle, context[rest], part.action[rest], part.reward[rest])
+                        update_oracle(
+                            oracle, context[rest], part.action[rest], part.reward[rest], None
+                        )
         agreement = size = 0.0
         for rows, part in log.tiles():
             for own, means in self._held_out(rows, part.context):
@@ -155,7 +151,7 @@ class CrossFit:
         """Each fold's indices among these rows, and its oracle's predictions for them."""
         for fold, oracle in enumerate(self.oracles):
             if len(own := (self.fold[rows] == fold).nonzero().squeeze(1)):
-                yield own, predict(oracle, context[own])
+                yield own, predict(oracle, context[own], None)
 
 
 def _folds(log: Log, stream: torch.Generator) -> Tensor:

@@ -36,9 +36,9 @@ from torchcb.logs.fields import (
     refuse_strays,
     rename,
 )
-from torchcb.logs.journal import MARK, read_digest
 from torchcb.logs.reading import MATRICES, Roles, arguments
 from torchcb.logs.times import as_times
+from torchcb.serving.journal import MARK, read_digest
 
 #: About how many numbers are in memory at once, as a log is walked through.
 TILE = 2**19

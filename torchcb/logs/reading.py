@@ -10,9 +10,10 @@ from torchcb.data import Column, find
 from torchcb.data.columns import as_list
 from torchcb.data.encoding import side_by_side
 from torchcb.data.schema import as_numbers
-from torchcb.logs import fields, journal
+from torchcb.logs import fields
 from torchcb.logs.clusters import as_clusters
 from torchcb.logs.times import Times, as_times, is_timestamp, may_be_time
+from torchcb.serving import journal
 
 MATRICES = ("target", "model", "probs", "mask", "action_features")
 DISTRIBUTIONS = ("target", "probs")

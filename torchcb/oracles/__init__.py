@@ -2,14 +2,14 @@
 
 from torchcb.oracles.base import Oracle
 from torchcb.oracles.blend import Blend
-from torchcb.oracles.kernel import Kernel
-from torchcb.oracles.least_squares import LeastSquares
+from torchcb.oracles.kernel.kernel import Kernel
+from torchcb.oracles.linear.least_squares import LeastSquares
+from torchcb.oracles.linear.ridge import Ridge
+from torchcb.oracles.linear.scaled_ridge import ScaledRidge
 from torchcb.oracles.mixture import Mixture
-from torchcb.oracles.mlp import MLP
-from torchcb.oracles.neural import Neural
-from torchcb.oracles.neural_linear import NeuralLinear
-from torchcb.oracles.ridge import Ridge
-from torchcb.oracles.scaled_ridge import ScaledRidge
+from torchcb.oracles.neural.mlp import MLP
+from torchcb.oracles.neural.neural import Neural
+from torchcb.oracles.neural.neural_linear import NeuralLinear
 
 __all__ = [
     "MLP",

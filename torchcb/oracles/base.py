@@ -1,12 +1,13 @@
 """The interface of a regression oracle."""
 
+from itertools import chain
 from typing import Any
 
-from torch import Tensor
+import torch
+from torch import Tensor, nn
 
 from torchcb.core import Context, Spec, Stateful, pick
-from torchcb.core.checks import check_finite
-from torchcb.core.inputs import check_action, check_context, check_reward, check_spec
+from torchcb.core.inputs import check_feedback, check_spec
 
 
 class Oracle(Stateful):
@@ -16,19 +17,12 @@ class Oracle(Stateful):
         spec: The problem's shape. With one, an agent checks its inputs against it.
     """
 
-    #: Whether it sees to its own modes, dtypes, copies and randomness. If not, agents predict in
-    #: eval mode, cast floats to its dtype, copy what it returns, and run it in a seeded fork of
-    #: the global generator.
-    self_contained = False
-    #: The multiple of `width` that SquareCB adds to its scores, unless it is given another.
-    suggested_optimism = 0.0
-    #: Set where a new action's width may be as little as this fraction of the rewards' span. That
-    #: is too little for optimism to get it tried, so agents keep a share of the rounds for it.
-    untried_width: float | None = None
+    #: The weight of its width in an agent's bonus. With 0, the bonus never asks for the width.
+    width_weight = 0.6
     #: The rounds in which it forgets half of a row, if it does. An agent's scales then forget too.
     half_life: float | None = None
     #: The constant of SquareCB's adaptive gamma. A width that explores well allows a larger one.
-    suggested_gamma_scale = 10.0
+    suggested_gamma_scale = 30.0
 
     def __init__(self, spec: Spec | None = None) -> None:
         super().__init__()
@@ -68,15 +62,37 @@ class Oracle(Stateful):
 
     def check_feedback(self, context: Context, action: Tensor, reward: Any) -> Tensor:
         """Refuse what `update` must not learn from. Returns the rewards in float64."""
-        check_context(context, self.spec)
-        actions = self.spec.actions if self.spec else None
-        if context.action_features is not None:
-            actions = context.action_features.shape[1]
-            check_finite("action_features", context.action_features)
-        if context.x is not None:
-            check_finite("x", context.x)
-        check_action(action, len(context), actions)
-        return check_reward(reward, context, copy=False)
+        return check_feedback(context, action, reward, self.spec)
+
+    def input_dtype(self) -> torch.dtype:
+        """The dtype in which agents give it floats. By default, that of its own."""
+        return dtype_of(self)
+
+    def can_fail(self) -> bool:
+        """Whether it may raise, or predict NaN, on rows that were checked."""
+        return True
+
+
+class BuiltInOracle(Oracle):
+    """The base of torchcb's own oracles, which write `absorb`. Agents call that directly."""
+
+    def update(self, context: Context, action: Tensor, reward: Tensor) -> None:
+        reward = self.check_feedback(context, action, reward)
+        if len(context):
+            self.absorb(context, action, reward)
+
+    def absorb(self, context: Context, action: Tensor, reward: Tensor) -> Any:
+        """`update`, for one or more rows that are already checked."""
+        raise NotImplementedError
+
+    def input_dtype(self) -> torch.dtype:
+        return torch.float64
+
+
+def dtype_of(module: nn.Module) -> torch.dtype:
+    """The dtype of the module's first float parameter or buffer, or else torch's default."""
+    tensors = chain(module.parameters(), module.buffers())
+    return next((t.dtype for t in tensors if t.is_floating_point()), torch.get_default_dtype())
 
 
 def require_scorable(name: str, spec: Spec) -> None:

@@ -2,20 +2,22 @@
 
 import math
 from collections.abc import Sequence
+from contextlib import ExitStack
 from itertools import combinations_with_replacement
 
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import one_hot
 
-from torchcb.core import Context, Float64, Part, Spec, pick
-from torchcb.core.checks import check_finite, check_number
-from torchcb.oracles.base import Oracle
-from torchcb.oracles.calls import checked, estimate, predict, teach
+from torchcb.core import Context, Float64, Spec, pick
+from torchcb.core.checks import check_number
+from torchcb.functional.moments import recent_mean
+from torchcb.functional.stacking import stacking_weights
+from torchcb.oracles.adapter import can_fail, estimate, predict, undone_on_error, update_oracle
+from torchcb.oracles.base import BuiltInOracle, Oracle
 from torchcb.oracles.forgetting import check_half_life
-from torchcb.oracles.kernel import Kernel
-from torchcb.oracles.ridge import Ridge
-from torchcb.oracles.scales import RewardScale, check_scalable
+from torchcb.oracles.kernel.kernel import Kernel
+from torchcb.oracles.scales import RewardScale
 
 MAX_ORACLES = 8
 #: The candidate mixes have weights that are multiples of 1 / PARTS.
@@ -23,22 +25,16 @@ PARTS = 6
 
 
 class Stacking(Float64):
-    """Exponential weights over the convex combinations of M predictors.
+    """The `stacking_weights` of M predictors, from the errors so far.
 
-    With C the predictors' (M, M) mean products of errors, a combination w has the mean squared
-    error w' C w. It is weighted by its Gaussian likelihood, with the least of those errors as
-    the variance, so no unit matters. Row t counts in proportion to t^2: learners improve.
-    With a `memory`, t stops there, and old rows fade at a steady rate.
-    Its log prior is `head_start` times the first predictor's weight.
-
-    Attributes:
-        weights: (M,) the weighted mean of the combinations.
-        error: The root mean squared error of the best one.
+    Row t counts in proportion to t^2, since learners improve. With a `memory`, t stops there, and
+    old rows fade at a steady rate. A mix's log prior is `head_start` times its first weight.
     """
 
     count: int
-    error: float
-    candidates, products, weights = Part(), Part(), Part()
+    candidates: Tensor
+    products: Tensor
+    weights: Tensor
 
     def __init__(self, predictors: int, head_start: float = 0.0, memory: float = math.inf) -> None:
         super().__init__()
@@ -46,27 +42,23 @@ class Stacking(Float64):
         picks = torch.tensor(list(combinations_with_replacement(range(predictors), PARTS)))
         self.register_buffer("candidates", one_hot(picks).double().mean(1), persistent=False)
         self.register_buffer("products", torch.zeros(predictors, predictors, dtype=torch.float64))
-        self.register_buffer("weights", self._posterior(0))
         self.register_number("count", 0)
-        self.register_number("error", 0.0)
+        self.register_buffer("weights", self._posterior())
 
     def add(self, errors: Tensor) -> None:
         """Learn from the (B, M) errors of predictions made before the rewards were seen."""
         before = min(self.count, self.memory)
-        self.count = int(before) + len(errors)
-        share = 1 - (before / self.count) ** 3
-        self.products = self.products.lerp(errors.T @ errors / len(errors), share)
-        losses = torch.linalg.vecdot(self.candidates @ self.products, self.candidates)
-        least = max(losses.min().item(), 0.0)
-        self.error = least**0.5
+        self.count, products = int(before) + len(errors), errors.T @ errors / len(errors)
+        self.products = recent_mean(self.products, before, products, self.count)
+        self.weights = self._posterior()
+
+    def _posterior(self) -> Tensor:
         # The rows weigh as much as count / 3 new ones. Each counts half, for caution.
-        self.weights = self._posterior((losses / (least or 1e-300)).clamp(0, 1e6) * self.count / 12)
-
-    def _posterior(self, surprise: Tensor | float) -> Tensor:
-        return (self.head_start * self.candidates[:, 0] - surprise).softmax(0) @ self.candidates
+        log_prior = self.head_start * self.candidates[:, 0]
+        return stacking_weights(self.candidates, self.products, self.count / 6, log_prior)
 
 
-class Mixture(Oracle):
+class Mixture(BuiltInOracle):
     """A weighted mean of oracles. Each learns from every row, and `Stacking` weighs them.
 
     Args:
@@ -77,8 +69,6 @@ class Mixture(Oracle):
     """
 
     spec: Spec
-    stacking, rewards = Part(), Part()
-    suggested_optimism = 0.5
 
     def __init__(
         self,
@@ -97,15 +87,12 @@ class Mixture(Oracle):
             )
         self.head_start = check_number("head_start", head_start)
         self.oracles, self.members = given, nn.ModuleList(given)
-        self.self_contained = all(oracle.self_contained for oracle in given)
         self.stacking = Stacking(len(given), head_start, 4 * (half_life or math.inf))
         self.rewards = RewardScale(spec.reward_range, half_life)
         self._with_width = [index for index, oracle in enumerate(given) if oracle.offers("width")]
-        if not self.offers("width"):
-            self.suggested_optimism = 0.0
 
     def forward(self, context: Context) -> Tensor:
-        means = [self._predictions(oracle, context) for oracle in self.oracles]
+        means = [predict(oracle, context, self.spec) for oracle in self.oracles]
         return self._stacked(means) @ self.stacking.weights
 
     def width(self, context: Context) -> Tensor:
@@ -118,73 +105,52 @@ class Mixture(Oracle):
         means, widths = [], []
         for index, oracle in enumerate(self.oracles):
             if index in self._with_width:
-                mean, width = estimate(oracle, context)
-                means.append(self._checked(oracle, "predictions", mean, context))
-                widths.append(self._checked(oracle, "width", width, context).double())
+                mean, width = estimate(oracle, context, self.spec)
+                means.append(mean)
+                widths.append(width)
             else:
-                means.append(self._predictions(oracle, context))
+                means.append(predict(oracle, context, self.spec))
         weights = self.stacking.weights[self._with_width] + 1e-9
-        capped = torch.stack(widths, 2).clamp_max_(self.rewards.span)
+        capped = torch.stack(widths, 2).minimum(self.rewards.span)
         return self._stacked(means) @ self.stacking.weights, capped @ (weights / weights.sum())
 
     def offers(self, method: str) -> bool:
         return bool(self._with_width) if method == "width" else super().offers(method)
 
-    def update(self, context: Context, action: Tensor, reward: Tensor) -> None:
-        reward = self.check_feedback(context, action, reward)
-        check_scalable(context)
-        if len(context):
-            self._absorb(context, action, reward)
+    def can_fail(self) -> bool:
+        return any(map(can_fail, self.oracles))
 
-    def _absorb(self, context: Context, action: Tensor, reward: Tensor) -> Tensor:
-        """Learn from checked rows. Returns the (B, M) predictions that were made before."""
+    def absorb(self, context: Context, action: Tensor, reward: Tensor) -> None:
+        """Every member learns, or none does: those that can fail go first, and can be put back."""
         means = {}
-        # Those that may fail go first, so that the others have yet to learn if one does.
-        for index, oracle in sorted(enumerate(self.oracles), key=lambda pair: _safety(pair[1])):
-            if type(oracle) is Kernel:
-                if oracle.spec != self.spec:
-                    oracle.check_feedback(context, action, reward)
-                means[index] = oracle.absorb(context, action, reward)
-            else:
-                means[index] = self._played(oracle, context, action)
-                teach(oracle, context, action, reward)
-        stacked = self._stacked([means[index] for index in sorted(means)])
+        with ExitStack() as attempt:
+            for oracle in sorted(self.oracles, key=self._is_safe):
+                if not self._is_safe(oracle):
+                    attempt.enter_context(undone_on_error(oracle))
+                means[id(oracle)] = self._teach(oracle, context, action, reward)
         # Until two rewards differ, errors only show where each oracle happened to start.
         if self.rewards.span:
+            stacked = self._stacked([means[id(oracle)] for oracle in self.oracles])
             self.stacking.add(stacked - reward.unsqueeze(1))
         self.rewards.add(reward, context.round)
-        return stacked
 
-    @torch.no_grad()
-    def _played(self, oracle: Oracle, context: Context, action: Tensor) -> Tensor:
-        """(B,) predictions, checked: one NaN would spoil the mix for good."""
-        if oracle.self_contained and _safety(oracle):
-            means = oracle.played(context, action)
+    def _is_safe(self, oracle: Oracle) -> bool:
+        return oracle.spec == self.spec and not can_fail(oracle)
+
+    def _teach(self, oracle: Oracle, context: Context, action: Tensor, reward: Tensor) -> Tensor:
+        """Update a member. Returns the (B,) predictions that it made before."""
+        if not self._is_safe(oracle):
+            with torch.no_grad():
+                means = pick(predict(oracle, context, self.spec), action)
+        elif isinstance(oracle, Kernel):  # it needs them anyway
+            return oracle.absorb(context, action, reward)
         else:
-            means = pick(self._predictions(oracle, context), action)
-        check_finite(f"{type(oracle).__name__}'s predictions", means)
+            means = oracle.played(context, action)
+        update_oracle(oracle, context, action, reward, self.spec)
         return means
-
-    def _predictions(self, oracle: Oracle, context: Context) -> Tensor:
-        return self._checked(oracle, "predictions", predict(oracle, context), context)
-
-    def _checked(self, oracle: Oracle, what: str, values: Tensor, context: Context) -> Tensor:
-        """A member's (B, K) answer, before the mix hides whose fault it has."""
-        if _safety(oracle) == 2:
-            return values
-        features = context.action_features
-        actions = self.spec.actions or "K" if features is None else features.shape[1]
-        return checked(oracle, what, values, context, actions)
 
     def _stacked(self, means: list[Tensor]) -> Tensor:
         """(..., M), at most a span outside the rewards' range, so that no outlier swamps a mix."""
         middle, reach = self.rewards.middle, 1.5 * self.rewards.span
         stacked = torch.stack([mean.double() for mean in means], -1)
-        return stacked.clamp_(middle - reach, middle + reach)
-
-
-def _safety(oracle: Oracle) -> int:
-    """0 for a user's oracle, 1 for one that trains a network, and 2 for one in closed form."""
-    if not oracle._built_in:
-        return 0
-    return 2 if isinstance(oracle, Kernel | Ridge) else 1
+        return stacked.clamp(middle - reach, middle + reach)

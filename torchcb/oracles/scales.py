@@ -1,119 +1,126 @@
 """The units of rewards and of columns, estimated from the rows so far."""
 
 import math
-from functools import reduce
-from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
-from torchcb.core import Context, Float64
-from torchcb.core.checks import check_range, extremes
+from torchcb.core import Float64
+from torchcb.functional.moments import merge_moments
 
-Value = TypeVar("Value", float, Tensor)
-
-
-def merge_moments(
-    first: tuple[int, Value, Value], second: tuple[int, Value, Value]
-) -> tuple[int, Value, Value]:
-    """The (count, mean, sum of squared deviations) of two samples together."""
-    (m, mean, squares), (n, other_mean, other_squares) = first, second
-    shift, share = other_mean - mean, n / (m + n)
-    return m + n, mean + shift * share, squares + other_squares + shift * shift * (m * share)
-
-
-def check_scalable(context: Context) -> None:
-    """Refuse columns whose squares could overflow, and so spoil their scale for good."""
-    for name, part in (("x", context.x), ("action_features", context.action_features)):
-        if part is not None and part.dtype == torch.float64 and part.numel():
-            check_range(name, part, -1e100, 1e100, "numbers of size at most 1e100")
-
-
-#: The count, mean, sum of squared deviations, lowest and highest of some rewards.
-Summary = tuple[Any, ...]
-FIELDS = ("count", "mean", "squares", "low", "high")
+#: An estimate is renewed once its rows have grown by 2%, or by this many: a prime, so that
+#: renewals fall in step with no cycle in the rounds.
+MAX_WAITING = 61
+#: With a half-life, the number of half-lives that a reward is counted for.
 REMEMBERED = 16
 
 
-def summarize(reward: Tensor) -> Summary:
-    size, (low, high) = reward.shape[0], extremes(reward)
-    if low == high:
-        return size, low, 0.0, low, high
-    above = reward - low
-    total, squares = above.sum().item(), above.dot(above).item()
-    return size, low + total / size, max(squares - total * total / size, 0.0), low, high
-
-
-def merge_summaries(first: Summary, second: Summary) -> Summary:
-    moments = merge_moments(first[:3], second[:3])
-    return *moments, min(first[3], second[3]), max(first[4], second[4])
+def is_due(counted: int, waiting: int) -> bool:
+    """Whether an estimate from `counted` rows should take in those that came since."""
+    return waiting >= min(counted // 50, MAX_WAITING)
 
 
 class RewardScale(Float64):
-    """The range and the standard deviation of the rewards so far.
+    """The mean, the standard deviation and the range of the rewards so far.
 
     Args:
         known: A range to start from. Rewards outside it widen it.
-        half_life: Count only the last `REMEMBERED` half-lives, so that an outlier is forgotten.
+        half_life: Count only the last `REMEMBERED` half-lives.
+
+    Attributes:
+        count: The number of rewards, with any that wait to be counted in the rest.
+        deviation: 0 until two rewards differ.
+        gain: 1 / deviation, or 0 likewise.
+        span: The length of the range.
+        highs: How many rewards were as high as `high`.
     """
 
     count: int
-    mean: float
-    squares: float
-    low: float
-    high: float
-    periods: Tensor  # (n, 6): a half-life's number, and the summary of its rewards
+    waiting: int
+    queue: Tensor
+    mean: Tensor
+    deviation: Tensor
+    low: Tensor
+    high: Tensor
+    span: Tensor
+    gain: Tensor
+    highs: Tensor
+    periods: Tensor  # (n, 6): a half-life's number, and its count, mean, variance, low and high
 
     def __init__(
         self, known: tuple[float, float] | None = None, half_life: float | None = None
     ) -> None:
         super().__init__()
-        self.empty: Summary = (0, 0.0, 0.0, *(known or (math.inf, -math.inf)))
-        self.half_life = half_life
+        self.known, self.half_life = known, half_life
+        low, high = known or (0, 0)
+        start = {
+            "mean": (low + high) / 2,
+            "deviation": 0,
+            "gain": 0,
+            "highs": 0,
+            "low": low,
+            "high": high,
+        }
+        for name, value in (start | {"span": high - low, "queue": [0] * MAX_WAITING}).items():
+            self.register_buffer(name, torch.tensor(value, dtype=torch.float64))
+        self.register_number("count", 0)
+        self.register_number("waiting", 0)
         if half_life:
             self.register_resizable("periods", torch.zeros(0, 6, dtype=torch.float64))
-        for name, value in zip(FIELDS, self.empty, strict=True):
-            self.register_number(name, value)
+
+    @property
+    def middle(self) -> Tensor:
+        return (self.low + self.high) / 2
 
     def add(self, reward: Tensor, rounds: Tensor | None = None) -> None:
-        """Count (B,) rewards. A half-life needs the (B,) rounds of their decisions."""
+        """Take (B,) rewards. A half-life needs the (B,) rounds of their decisions."""
+        counted, waiting = self.count - self.waiting, self.waiting + reward.shape[0]
         if self.half_life and rounds is not None:
-            summary = reduce(
-                merge_summaries,
-                self._recent(reward, rounds // math.ceil(self.half_life)),
-                self.empty,
-            )
+            self._add_and_forget(reward, rounds // math.ceil(self.half_life))
+        elif is_due(counted, waiting):
+            self.renew(reward)
         else:
-            before = self.count, self.mean, self.squares, self.low, self.high
-            summary = merge_summaries(before, summarize(reward))
-        vars(self).update(zip(FIELDS, summary, strict=True))
+            self.queue[self.waiting : waiting] = reward
+            self.count, self.waiting = counted + waiting, waiting
 
-    def _recent(self, reward: Tensor, period: Tensor) -> list[Summary]:
-        """Add the rewards to their periods' summaries, and give those that are still remembered."""
-        known = {number: (int(n), *rest) for number, n, *rest in self.periods.tolist()}
-        numbers = period.unique().tolist()
-        for number in numbers[-REMEMBERED:]:
-            new = summarize(reward[period == number])
-            known[number] = merge_summaries(known[number], new) if number in known else new
-        first = max(known) - REMEMBERED + 1
-        rows = [(number, *known[number]) for number in sorted(known) if number >= first]
-        self.periods = self.periods.new_tensor(rows)
-        return [row[1:] for row in rows]
+    def renew(self, *more: Tensor) -> None:
+        """Count the rewards that wait, and any more."""
+        counted, new = self.count - self.waiting, torch.cat([self.queue[: self.waiting], *more])
+        if not new.shape[0]:
+            return
+        moments = merge_moments(counted, self.mean, self.deviation.square(), new)
+        low, high = new.aminmax()
+        if counted or self.known:
+            low, high = low.minimum(self.low), high.maximum(self.high)
+        self._set(counted + len(new), *moments, low, high, new)
 
-    @property
-    def middle(self) -> float:
-        """The middle of the range; 0 before any reward."""
-        return (self.low + self.high) / 2 if self.low <= self.high else 0.0
+    def _add_and_forget(self, reward: Tensor, period: Tensor) -> None:
+        """Summarise each period's rewards apart, so that the oldest can be dropped."""
+        periods = dict(zip(self.periods[:, 0].tolist(), self.periods, strict=True))
+        for number in period.unique().tolist()[-REMEMBERED:]:
+            new = reward[period == number]
+            empty = new.new_tensor([number, 0, 0, 0, math.inf, -math.inf])
+            number, count, mean, variance, low, high = periods.get(number, empty)
+            moments = merge_moments(int(count), mean, variance, new)
+            ends = low.minimum(new.amin()), high.maximum(new.amax())
+            periods[number.item()] = torch.stack([number, count + len(new), *moments, *ends])
+        kept = [number for number in sorted(periods) if number > max(periods) - REMEMBERED]
+        self.periods = torch.stack([periods[number] for number in kept])
+        _, counts, means, variances, lows, highs = self.periods.T
+        shares = counts / counts.sum()
+        mean = means[0] + shares @ (means - means[0])
+        variance = shares @ (variances + (means - mean).square())
+        low, high = self.known or (math.inf, -math.inf)
+        ends = lows.amin().clamp_max(low), highs.amax().clamp_min(high)
+        self._set(int(counts.sum()), mean, variance, *ends, reward)
 
-    @property
-    def span(self) -> float:
-        """The length of the range; 0 until two rewards differ."""
-        return max(self.high - self.low, 0.0)
-
-    @property
-    def deviation(self) -> float:
-        """The standard deviation; 0 until two rewards differ."""
-        return math.sqrt(self.squares / self.count) if self.count and self.span else 0.0
+    def _set(
+        self, count: int, mean: Tensor, variance: Tensor, low: Tensor, high: Tensor, new: Tensor
+    ) -> None:
+        self.highs = (new == high).sum() + self.highs * (self.high == high)
+        self.count, self.waiting, self.mean, self.deviation = count, 0, mean, variance.sqrt()
+        self.low, self.high, self.span = low, high, high - low
+        self.gain = self.deviation.reciprocal().nan_to_num(0, 0)
 
 
 class Standardize(Float64):
@@ -122,21 +129,18 @@ class Standardize(Float64):
     LIMIT = 5.0
     count: int
     mean: Tensor
-    squares: Tensor
+    variance: Tensor
     gain: Tensor
 
     def __init__(self, columns: int) -> None:
         super().__init__()
         self.register_number("count", 0)
-        for name in ("mean", "squares", "gain"):
+        for name in ("mean", "variance", "gain"):
             self.register_buffer(name, torch.zeros(columns, dtype=torch.float64))
 
     def add(self, rows: Tensor) -> None:
-        variance, mean = torch.var_mean(rows, dim=0, correction=0)
-        self.count, self.mean, self.squares = merge_moments(
-            (self.count, self.mean, self.squares), (len(rows), mean, variance * len(rows))
-        )
-        deviation = (self.squares / self.count).sqrt()
+        self.mean, self.variance = merge_moments(self.count, self.mean, self.variance, rows, dim=0)
+        self.count, deviation = self.count + len(rows), self.variance.sqrt()
         # Rounding can give a constant column a tiny deviation, which must not be magnified.
         self.gain = torch.where(deviation > 1e-13 * self.mean.abs(), 1 / deviation, 0)
 

@@ -5,12 +5,15 @@ from torch import Tensor
 from torch.nn.functional import normalize, pad
 
 from torchcb.core import Context, Float64, generator
+from torchcb.functional import mean_best
 from torchcb.reduction.g import RunningBestAction, expected_best_action
 from torchcb.reduction.learner import VACUOUS, Arms, best_rows
 from torchcb.reduction.schedules import estimation_error
 
 #: The most numbers that stored contexts may take.
 MAX_STORED = 2**24
+#: Up to this many multiplications, a search in float32 saves less than its calls cost.
+SMALL = 2**18
 
 
 class ArmSet(Float64):
@@ -25,7 +28,7 @@ class ArmSet(Float64):
         """The rounds of a batch that are worth adding, in the order to add them."""
         return context
 
-    def add(self, sets: Tensor, mask: Tensor, weights: Tensor | None) -> None:
+    def add(self, sets: Tensor, mask: Tensor | None, weights: Tensor | None) -> None:
         """Take in (n, K, d) action sets."""
 
     def refresh(self) -> None:
@@ -62,8 +65,8 @@ class Net(ArmSet):
         self.register_buffer("vectors", normalize(thetas))
         self.register_number("error", VACUOUS)
 
-    def add(self, sets: Tensor, mask: Tensor, weights: Tensor | None) -> None:
-        self.running.update(sets, None if mask.all() else mask, weights)
+    def add(self, sets: Tensor, mask: Tensor | None, weights: Tensor | None) -> None:
+        self.running.update(sets, mask, weights)
 
     def refresh(self) -> None:
         if count := float(self.running.total_weight):
@@ -95,6 +98,7 @@ class Sample(ArmSet):
     sets: Tensor
     mask: Tensor
     weights: Tensor
+    unmasked: int  # how many of the latest sets have every action, and no padding
 
     def __init__(self, features: int, capacity: int | None, seed: int) -> None:
         super().__init__()
@@ -103,6 +107,7 @@ class Sample(ArmSet):
         self.register_resizable("sets", torch.empty(0, 0, features))
         self.register_resizable("mask", torch.empty(0, 0, dtype=torch.bool))
         self.register_resizable("weights", torch.empty(0, dtype=torch.float64))
+        self.register_number("unmasked", 0)
         self.window = Window()
 
     def select(self, context: Context) -> Context:
@@ -115,8 +120,11 @@ class Sample(ArmSet):
         places = torch.randperm(len(rows), generator=self.stream, device="cpu")[: self.capacity]
         return context[(rows @ probe.to(rows.device)).argsort()[places.to(rows.device)]]
 
-    def add(self, sets: Tensor, mask: Tensor, weights: Tensor | None) -> None:
+    def add(self, sets: Tensor, mask: Tensor | None, weights: Tensor | None) -> None:
         weights = self.weights.new_ones(len(sets)) if weights is None else weights
+        whole = mask is None and (not len(self.sets) or sets.shape[1] == self.sets.shape[1])
+        self.unmasked = self.unmasked + len(sets) if whole else 0
+        mask = self.mask.new_ones(sets.shape[:2]) if mask is None else mask
         actions, kept = max(sets.shape[1], self.sets.shape[1]), len(self.sets) + len(sets)
         if self.capacity is not None:
             kept = max(1, min(kept, self.capacity, MAX_STORED // (actions * self.features)))
@@ -130,7 +138,9 @@ class Sample(ArmSet):
     def _best(self, directions: Tensor) -> Tensor:
         if not len(self.sets):
             return normalize(directions)
-        mask = None if self.mask.all() else self.mask
+        mask = None if self.unmasked >= len(self.sets) else self.mask
+        if len(directions) == 1 and (self.sets.numel() <= SMALL or not self.sets.is_cpu):
+            return mean_best(directions, self.sets, mask, self.weights)
         weights = None if (self.weights == 1).all() else self.weights
         return expected_best_action(directions, self.sets, mask, weights).double()
 

@@ -14,11 +14,11 @@ from torchcb.core.checks import check_choice, check_rows
 from torchcb.core.inputs import check_spec
 from torchcb.core.memory import check_memory
 from torchcb.core.randomness import derive_seed
+from torchcb.reduction.active_plan import ActivePlan
 from torchcb.reduction.arm_sets import ArmSet
 from torchcb.reduction.cobe import COBE
 from torchcb.reduction.elimination import PhasedElimination
 from torchcb.reduction.learner import Arms, Learner
-from torchcb.reduction.mixture import Mixture
 from torchcb.reduction.posterior import ArmThompson, ArmUCB
 
 LearnerName = Literal["thompson", "ucb", "elimination", "cobe"]
@@ -76,15 +76,15 @@ class BaseReduction(Agent):
     unused: int
     epoch: int
     plans: int
+    floored_rounds: int  # those played with a floor
 
     def __init__(self, spec: Spec, learner: Learner, floor: float, seed: int) -> None:
         check_spec(spec)
         super().__init__(spec, seed, floor)
-        self.learner, self.mixture = learner, Mixture()
-        self.needs_fork = not learner._built_in
+        self.learner, self.mixture = learner, ActivePlan()
         if learner.needs_horizon or (learner.uses_horizon and spec.horizon):
             self.require_horizon(type(learner).__name__)
-        for counter in ("unused", "epoch", "plans"):
+        for counter in ("unused", "epoch", "plans", "floored_rounds"):
             self.register_number(counter, 0)
 
     def require_horizon(self, who: str) -> int:
@@ -110,7 +110,7 @@ class BaseReduction(Agent):
     def replan(self, batch: int | None = None) -> bool:
         """Ask the learner for a plan. Returns whether there is a new one."""
         if (plan := self.learner.plan(self.arms(), batch)) is not None:
-            self.mixture.adopt(plan, self.arm_set)
+            self.mixture.adopt(plan, self.arm_set, self.learner.built_in)
             self.plans += 1
         return plan is not None
 
@@ -128,7 +128,8 @@ class BaseReduction(Agent):
         if not frozen:
             self.arm_set.refresh()
         extras, given = decision.extras, len(reward)
-        if not (usable := extras["epoch"] == self.epoch).all():
+        if self.epoch > 1 or self.floored_rounds:
+            usable = extras["epoch"] == self.epoch
             extras, reward = {name: extras[name][usable] for name in EXTRAS}, reward[usable]
         if len(reward):
             self.unused += self.learner.observe(self._pulled(extras), reward, extras["tag"]) or 0

@@ -159,7 +159,7 @@ class PhasedElimination(Learner):
         error = self.misspecification
         if self.widths == "pairwise":
             leverage = self.fit.leverage(self.points - self.points[leader])[:, 0]
-            noise = self.rewards.deviation * math.sqrt(2 * math.log(1 / self.delta))
+            noise = float(self.rewards.deviation) * math.sqrt(2 * math.log(1 / self.delta))
             return error + confidence_width(leverage, largest, pulls, noise, error, self.budget)
         # The context adds noise of its own, and each epoch has its own phases.
         tests = 2 * self.listed * count_doublings(self.horizon) ** 2

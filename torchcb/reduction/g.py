@@ -38,7 +38,7 @@ def best_action(thetas: Array, action_sets: Array, mask: Array | None = None) ->
     rows = tile_size(sets) // (actions * features)
     try:
         for some_thetas, tile, allowed, out in tiles(rows, thetas, sets, mask, index):
-            out.copy_(ties.first_best(some_thetas[:, None], tile, allowed)[:, 0])
+            out.copy_(ties.settle(some_thetas[:, None], tile, allowed)[:, 0])
     except NotFiniteError:
         _refuse_not_finite(thetas, sets, mask)
     return index

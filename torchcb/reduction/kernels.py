@@ -14,7 +14,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from torchcb.reduction.ties import rounding
+from torchcb.functional.best_action import rounding
 
 _TILE = 64  # sets, and thetas, that one program screens
 _SWEEP = 256  # thetas that one program settles

@@ -10,7 +10,7 @@ from torchcb.core import generator
 from torchcb.core.checks import check_count, check_number
 from torchcb.core.memory import check_memory
 from torchcb.oracles import LeastSquares
-from torchcb.oracles.least_squares import WIDE
+from torchcb.oracles.linear.least_squares import WIDE
 from torchcb.oracles.scales import RewardScale
 from torchcb.reduction.learner import Arms, Learner, Plan
 
@@ -36,7 +36,7 @@ class Posterior(Learner):
     #: Whether it shrinks theta by a strong prior, in units of the pulled arms' deviations.
     shrinks = False
     origin: Tensor
-    width: float
+    width: Tensor
 
     def start(self, features: int, horizon: int | None, seed: int) -> None:
         self.features, self.horizon = features, horizon
@@ -44,7 +44,7 @@ class Posterior(Learner):
         self.rewards = RewardScale()
         self.stream = generator(seed, "learner")
         self.register_buffer("origin", torch.zeros(features, dtype=torch.float64))
-        self.register_number("width", 0.0)
+        self.register_buffer("width", torch.zeros((), dtype=torch.float64))
 
     def observe(self, pulled: Tensor, reward: Tensor, tags: Tensor) -> None:
         count, prior = self.rewards.count + len(reward), PRIOR_ROWS
@@ -59,12 +59,16 @@ class Posterior(Learner):
                 self._move_origin((earlier + (pulled - self.origin).sum(0)) / count)
         rows = self.rows(pulled)
         targets = pad(reward.unsqueeze(1), (0, 1), value=1.0)
-        self.fit.add(rows, targets, jitter=max(prior / count, 1e-12), refit=renew)
+        jitter, fit = max(prior / count, 1e-12), self.fit
+        if renew:
+            fit.reset(fit.sums + rows.T @ torch.cat([rows, targets], 1), fit.penalties, jitter)
+        else:
+            fit.add(rows, targets, jitter=jitter)
         self.rewards.add(reward)
-        self.width = self.rewards.deviation * float(self.fit.leverage(rows[-64:]).max().sqrt())
+        self.width = self.rewards.deviation * self.fit.leverage(rows[-64:]).max().sqrt()
 
     def diagnostics(self) -> dict[str, float]:
-        return {"width": self.width}
+        return {"width": float(self.width)}
 
     def rows(self, arms: Tensor) -> Tensor:
         return pad(arms - self.origin, (0, 1), value=1.0)
@@ -72,8 +76,7 @@ class Posterior(Learner):
     def estimate(self) -> Tensor:
         """(d + 1,) theta and the constant, in the rewards' deviations; 0 until they vary."""
         of_reward, of_one = self.fit.solution[0].unbind(1)
-        centred, deviation = of_reward - self.rewards.mean * of_one, self.rewards.deviation
-        return centred / deviation if deviation else torch.zeros_like(centred)
+        return (of_reward - self.rewards.mean * of_one) * self.rewards.gain
 
     def deviations(self, draws: int, batch: int | None) -> Tensor:
         """(M, d + 1) points with covariance V^-1, in opposite pairs.
@@ -91,7 +94,7 @@ class Posterior(Learner):
         return torch.cat([half, -half])
 
     def _move_origin(self, step: Tensor) -> None:
-        """Take `step` off every row so far, in the sums alone: the next `add` refits from them."""
+        """Take `step` off every row so far, in the sums alone: a refit from them follows."""
         sums, one = self.fit.sums[0], self.features
         sums[:one] -= step.outer(sums[one])
         sums[:, :one] -= sums[:, one].outer(step)
@@ -124,11 +127,11 @@ class ArmThompson(Posterior):
         self.shrinks = self.horizon is None
 
     def plan(self, arms: Arms, batch: int | None) -> Plan:
-        scale = self.scale
-        if self.horizon is None:
-            scale *= STEADY
-        elif self.rewards.deviation:
-            scale *= 2 * max(0.0, 1 - (self.rewards.count + (batch or 0)) / self.horizon) ** 4
+        pace = STEADY
+        if self.horizon is not None:
+            pace = 2 * max(0.0, 1 - (self.rewards.count + (batch or 0)) / self.horizon) ** 4
+        # Until two rewards differ the estimate is 0, and the draws must still give directions.
+        scale = self.scale * (pace + (1 - pace) * (1 - self.rewards.deviation.sign()))
         return Plan((self.estimate() + scale * self.deviations(self.draws, batch))[:, :-1])
 
 

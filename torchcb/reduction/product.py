@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from torchcb.agents.fences import Fences
 from torchcb.core import Context, Decision, Spec
 from torchcb.reduction.arm_sets import Corners
 from torchcb.reduction.base import (
@@ -48,6 +49,7 @@ class ProductReduction(BaseReduction):
         if floor:
             raise ValueError(f"floor: ProductReduction expected 0, got {floor!r}")
         super().__init__(spec, build_learner(learner, learner_options, theory), 0.0, seed)
+        self.fences = None if theory else Fences()
         self.theory, listed = theory, self.learner.needs_finite_arms
         if not spec.coordinates or spec.size or spec.action_features:
             raise ValueError(f"spec: ProductReduction needs coordinates alone, got {spec}")

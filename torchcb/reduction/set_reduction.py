@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 
 from torchcb.agents import uniform
-from torchcb.core import Context, Decision, Spec, generator, pick, sample
+from torchcb.agents.fences import Fences
+from torchcb.core import Context, Decision, Spec, generator, pick
 from torchcb.core.checks import (
     as_tensor,
     check_choice,
@@ -16,8 +17,10 @@ from torchcb.core.checks import (
     check_shape,
 )
 from torchcb.core.memory import check_memory
+from torchcb.core.randomness import uniform_draws
+from torchcb.functional import first_best, sample
 from torchcb.reduction import nets
-from torchcb.reduction.arm_sets import ArmSet, Net, Sample
+from torchcb.reduction.arm_sets import SMALL, ArmSet, Net, Sample
 from torchcb.reduction.base import BaseReduction, check_norms, distinct
 from torchcb.reduction.features import action_vectors, count_features
 from torchcb.reduction.g import best_actions
@@ -28,8 +31,6 @@ Thetas = Literal["sphere", "directions", "sparse"] | list[list[float]] | Tensor
 TILE = 2**23
 #: A plan of more thetas is searched for repeats before it is played.
 FEW_THETAS = 256
-#: Larger features could overflow a sum of squares.
-LARGEST = 1e100
 
 
 class SetReduction(BaseReduction):
@@ -53,6 +54,7 @@ class SetReduction(BaseReduction):
         super().__init__(spec, learner, floor, seed)
         self.features = count_features(type(self).__name__, spec)
         self.theory, self.floor_stream = theory, generator(self.seed, "floor")
+        self.fences = None if theory else Fences()
         self.default_radius = self.require_horizon("theory") ** -0.5 if theory else 0.1
         self.radius = None if radius is None else check_number("radius", radius, above=True)
         self.net_size = check_count("net_size", net_size)
@@ -97,9 +99,11 @@ class SetReduction(BaseReduction):
             # A round that the floor plays says nothing about g(theta), so it is in no epoch.
             mask = self.allowed(context)
             chance = self.floor * mask.sum(1, dtype=torch.float64)
-            forced = sample(torch.stack([1 - chance, chance], 1), self.floor_stream).bool()
-            action = sample(uniform(mask), self.floor_stream).where(forced, action)
+            draws = uniform_draws(2 * len(context), self.floor_stream, self.device).view(2, -1)
+            forced = draws[0] >= 1 - chance
+            action = sample(uniform(mask), draws[1]).where(forced, action)
             extras["epoch"].masked_fill_(forced, 0)
+            self.floored_rounds += len(context)
         if self.estimates_g:
             self._store(context)
         return Decision(context, action, pick(probs, action), probs, extras)
@@ -108,7 +112,7 @@ class SetReduction(BaseReduction):
         """Estimate g on contexts that have no rewards, before the first round."""
         if self.rounds or not self.estimates_g:
             raise ValueError("warm_start: expected an agent that estimates g and has not yet acted")
-        with self.mutex, self._isolated("act", self.rounds):
+        with self._turn(), self._modes("act"):
             context = self.as_context(x, action_features, mask)
             self._best_actions(context)
             self._store(context)
@@ -133,10 +137,12 @@ class SetReduction(BaseReduction):
             thetas = thetas[first]
         for part in self._tiles(context):
             sets = action_vectors(part, self.spec)
-            if self.theory or sets.dtype == torch.float64:
-                norms = sets.norm(dim=2) * self.allowed(part)
-                check_norms("context", norms, 1 if self.theory else LARGEST)
-            pieces.append(best_actions(thetas, sets, part.mask))
+            if self.theory:
+                check_norms("context", sets.norm(dim=2) * self.allowed(part))
+            if len(sets) == 1 and len(thetas) * sets.numel() <= SMALL:
+                pieces.append(first_best(thetas, sets, part.mask)[0])
+            else:
+                pieces.append(best_actions(thetas, sets, part.mask))
         actions = torch.cat(pieces)[:, repeats]
         mass = actions.new_zeros(len(context), int(self.count_actions(context)))
         mass.scatter_add_(1, actions, self.mixture.mass.expand_as(actions))
@@ -144,9 +150,8 @@ class SetReduction(BaseReduction):
 
     def _store(self, context: Context) -> None:
         for part in self._tiles(self.arm_set.select(context)):
-            mask = self.allowed(part)
-            weights = self.unforced(mask) if self.floor else None
-            self.arm_set.add(action_vectors(part, self.spec), mask, weights)
+            weights = self.unforced(self.allowed(part)) if self.floor else None
+            self.arm_set.add(action_vectors(part, self.spec), part.mask, weights)
 
     def _tiles(self, context: Context) -> list[Context]:
         actions = int(self.count_actions(context))

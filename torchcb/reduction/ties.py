@@ -1,4 +1,4 @@
-"""The tie rule, and a fast search that gives the same answers for many parameters at once.
+"""A fast search that gives the answers of `first_best` for many parameters at once.
 
 Two matrix products of the same numbers can round differently, so a plain argmax would break a tie
 one way for an agent and another way for g. `first_best` is therefore the only judge of close
@@ -13,24 +13,17 @@ import torch
 from torch import Tensor
 from torch.nn.functional import linear
 
+from torchcb.functional.best_action import first_best, rounding
+
 _CPU_TILE = 2**19  # scores at once: they stay in cache
 _GPU_TILE = 2**24
 _MAX_ACTIONS = 2**23  # float32 counts exactly up to twice this
 _SMALLEST_NORM = 1e-12  # below this a float32 norm may have underflowed
 _ONEDNN_LINEAR = getattr(torch.ops.mkldnn, "_linear_pointwise", None)
 
-# glibc hands freed memory back to the system beyond twice the largest block it has yet released,
-# and faulting tiles in again can triple the search's time. Releasing one untouched block stops it.
-torch.empty(30 * 2**20, dtype=torch.uint8, device="cpu")
-
 
 class NotFiniteError(ArithmeticError):
     """A score is NaN or infinite. The caller, who has the whole input, can say where."""
-
-
-def rounding(features: int, dtype: torch.dtype) -> float:
-    """A bound on the rounding error in <a, theta> - <b, theta>, per unit of sum_j |a_j theta_j|."""
-    return (features + 4) * torch.finfo(dtype).eps
 
 
 def tile_size(sets: Tensor) -> int:
@@ -47,25 +40,12 @@ def tiles(rows: int, first: Tensor, *others: Tensor | None) -> Iterable[tuple[An
     return zip(*parts, strict=True)
 
 
-def first_best(thetas: Tensor, sets: Tensor, mask: Tensor | None) -> Tensor:
-    """The lowest allowed k with <a_k, theta> >= max_a <a, theta> - slack, all in float64.
-
-    slack = rounding * sum_j |theta_j| max_a |a_j|, over the allowed actions.
-    (N, d) or (n, N, d), (n, K, d), (n, K) -> (n, N).
-    """
-    _, actions, features = sets.shape
-    if mask is not None:
-        sets = sets.where(mask[..., None], 0)
-    columns = thetas.double().mT
-    magnitude = sets.abs().amax(1, keepdim=True).double() @ columns.abs()
-    if not math.isfinite(magnitude.max()):
+def settle(thetas: Tensor, sets: Tensor, mask: Tensor | None) -> Tensor:
+    """`first_best`, if the scores are finite: (N, d) or (n, N, d), (n, K, d) -> (n, N)."""
+    index, slack = first_best(thetas, sets, mask)
+    if not math.isfinite(slack.max()):
         raise NotFiniteError
-    scores = sets.double() @ columns
-    if mask is not None:
-        scores.masked_fill_(~mask[..., None], -math.inf)
-    floor = scores.amax(1, keepdim=True).sub_(magnitude, alpha=rounding(features, torch.float64))
-    countdown = torch.arange(actions, 0, -1, dtype=torch.float64, device=sets.device)
-    return actions - scores.ge_(floor).mul_(countdown[:, None]).amax(1).long()
+    return index
 
 
 def search(thetas: Tensor, sets: Tensor, mask: Tensor | None) -> Tensor:
@@ -91,7 +71,7 @@ def _first_best_in_tiles(thetas: Tensor, sets: Tensor, mask: Tensor | None) -> T
     index = sets.new_empty(len(sets), len(thetas), dtype=torch.int32)
     rows = tile_size(sets) // (2 * len(thetas) * sets.shape[1])
     for tile, allowed, out in tiles(rows, sets, mask, index):
-        out.copy_(first_best(thetas, tile, allowed))
+        out.copy_(settle(thetas, tile, allowed))
     return index
 
 

@@ -1,5 +1,8 @@
 """Training runs under Lightning, with TensorBoard dashboards."""
 
+from importlib import import_module
+from typing import Any
+
 from torchcb.training.callbacks import (
     ActionDistribution,
     Hyperparameters,
@@ -13,7 +16,6 @@ from torchcb.training.policy_regret import PolicyRegret
 from torchcb.training.reduction_callback import ReductionState
 from torchcb.training.run import Result, default_callbacks, train
 from torchcb.training.stream import RoundStream
-from torchcb.training.sweeps import Curves, SweepError, SweepResults, mean_interval, report, sweep
 
 __all__ = [
     "ActionDistribution",
@@ -37,3 +39,10 @@ __all__ = [
     "sweep",
     "train",
 ]
+
+
+def __getattr__(name: str) -> Any:
+    """The names of sweeps, which are built on this package and so load after it."""
+    if name not in __all__:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module("torchcb.sweeps"), name)

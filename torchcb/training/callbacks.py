@@ -7,10 +7,10 @@ import torch
 from lightning import Callback, Trainer
 from torch import Tensor
 
-from torchcb.agents.exploration import count_allowed, gaps
+from torchcb.functional.weighting import count_allowed, gaps, masked
 from torchcb.training.dashboard import log_settings
 from torchcb.training.module import BanditModule, Step
-from torchcb.training.monitor import Monitor, RowMonitor, Rows, Values, harmless
+from torchcb.training.monitor import Monitor, RowMonitor, Rows, Values, warn_on_error
 
 
 class Regret(Monitor):
@@ -84,13 +84,18 @@ class ActionDistribution(RowMonitor):
 
     exploration/actions is its histogram, exploration/entropy its entropy in nats,
     exploration/mass the probability off its likeliest action, and exploration/gamma SquareCB's.
+    exploration/bonus is the share of rounds in which the bonus changed the top action.
     """
 
     def rows(self, step: Step) -> Rows:
         probs, extras = step.decision.probs, step.decision.extras
         if probs.ndim != 2:
             return {}
-        return {"probs": probs} | ({"gamma": extras["gamma"]} if "gamma" in extras else {})
+        rows = {"probs": probs} | ({"gamma": extras["gamma"]} if "gamma" in extras else {})
+        if {"scores", "predictions"} <= extras.keys():
+            mask = step.decision.context.mask
+            rows |= {name: masked(extras[name], mask) for name in ("scores", "predictions")}
+        return rows
 
     def add_up(self, rows: Rows, module: BanditModule) -> Values:
         # Event files hold float32, in which this is several times faster.
@@ -100,6 +105,10 @@ class ActionDistribution(RowMonitor):
             "mass": len(probs) - probs.amax(1).sum(dtype=torch.float64).item(),
             "entropy": -probs.clamp_min(1e-30).log_().mul_(probs).sum().item(),
         }
+        if "scores" in rows:
+            scores, predictions = rows["scores"], rows["predictions"]
+            # An action that is top by both measures has no gap in either.
+            sums["bonus"] = (gaps(scores) + gaps(predictions)).amin(1).sign().sum()
         return sums | ({"gamma": rows["gamma"].sum()} if "gamma" in rows else {})
 
     def report(self, recent: Values, total: Values, module: BanditModule) -> Values:
@@ -123,6 +132,6 @@ class Hyperparameters(Callback):
 
     def on_train_start(self, trainer: Trainer, module: Any) -> None:
         if module.stream.position == 0:
-            with harmless(self):
+            with warn_on_error(self):
                 settings = {k: v for k, v in module.settings().items() if ".spec" not in k}
                 log_settings(trainer.loggers, settings, ("regret/cumulative", "reward/average"))

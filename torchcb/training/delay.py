@@ -11,7 +11,7 @@ from torch import Tensor
 from torchcb.agents import Agent
 from torchcb.core import Decision
 from torchcb.core.checks import check_count
-from torchcb.logs.pending import from_columns, to_columns
+from torchcb.serving.pending import from_columns, to_columns
 
 Columns = dict[str, Tensor]
 

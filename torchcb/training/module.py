@@ -11,7 +11,9 @@ from torchcb.core import Decision, Stateful, pick
 from torchcb.core.state import check_savable
 from torchcb.data import Schema
 from torchcb.envs import Environment, Outcome, Rounds
-from torchcb.recipes import describe, flatten
+from torchcb.storage.migrations.settings import upgrade
+from torchcb.storage.recipes import describe, flatten
+from torchcb.storage.saving import FORMAT
 from torchcb.training.delay import Delay
 from torchcb.training.stream import RoundStream
 
@@ -108,8 +110,11 @@ class BanditModule(LightningModule, Stateful):
         settings |= {"delay": self.delay.rounds} if self.delay.rounds else {}
         return settings | {"batch_size": self.stream.batch_size or "growing"}
 
-    def refuse_changes(self, before: dict[str, Any], after: dict[str, Any], place: object) -> None:
+    def refuse_changes(
+        self, before: dict[str, Any], format: int, after: dict[str, Any], place: object
+    ) -> None:
         """Name the first setting that is not as it was, unless it is a horizon that is unused."""
+        before = upgrade(before, after, format)
         # The environment's come first, since a change there also changes the agent's spec.
         for name in sorted(before | after, key=lambda name: not name.startswith("env")):
             then, now = before.get(name), after.get(name)
@@ -185,11 +190,12 @@ class BanditModule(LightningModule, Stateful):
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         self.check_savable()
         # Lightning restores its training data too late for `len`, and not at all after an epoch.
-        checkpoint["stream"] = self.stream.state_dict()
+        checkpoint["stream"], checkpoint["torchcb_format"] = self.stream.state_dict(), FORMAT
         checkpoint["delay"], checkpoint["settings"] = self.delay.state_dict(), self.settings()
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        self.refuse_changes(checkpoint["settings"], self.settings(), "the checkpoint")
+        format = checkpoint.get("torchcb_format", 2)
+        self.refuse_changes(checkpoint["settings"], format, self.settings(), "the checkpoint")
         self.stream.load_state_dict(checkpoint["stream"])
         self.delay.load_state_dict(checkpoint["delay"])
         # Lightning counts an epoch that was cut short as done, and would leave the rest unplayed.

@@ -57,7 +57,7 @@ class Monitor(Callback):
         now, end = module.stream.position, module.stream.rounds
         spacing = self.every or min(max(now // 8, end // 2000), end // 100)
         due = now - self.logged >= spacing or now >= end
-        with harmless(self):
+        with warn_on_error(self):
             self._take(outputs["step"], module, due)
             if due:
                 _accumulate(self.total, self.recent)
@@ -132,7 +132,7 @@ class RowMonitor(Monitor):
         _accumulate(self.recent, self.add_up(_join(waiting), module))
 
 
-class harmless:
+class warn_on_error:
     """Turn a failure to log into a warning: it must not end the run."""
 
     def __init__(self, logger: object) -> None:

@@ -10,11 +10,11 @@ import torch
 from lightning import Callback
 from tqdm.auto import tqdm
 
-from torchcb import saving
 from torchcb.agents import RegressionAgent
 from torchcb.core import Decision, seeded
 from torchcb.core.files import keep_previous, naming
 from torchcb.data import Schema
+from torchcb.storage import saving
 from torchcb.training.dashboard import Dashboard
 from torchcb.training.folder import RunFolder
 from torchcb.training.module import BanditModule
@@ -80,7 +80,7 @@ class Recorder(Callback):
         if "run" not in saved:
             raise ValueError(f"resume: {self.folder.checkpoint} holds an agent, but no run")
         run = saved["run"]
-        self._refuse_changes(run["settings"], run["rounds"])
+        self._refuse_changes(run["settings"], saved["format"], run["rounds"])
         self.module.agent.load_state_dict(saved["state"])
         if "schema" in saved and (env := self.module.stream.env).schema:
             # The data are the same, and what was learned holds only under the run's own scales.
@@ -144,12 +144,12 @@ class Recorder(Callback):
             with torch.no_grad(), seeded(agent.seed, "checkpoint", device=agent.device):
                 agent.predictions(latest.context[:16].to(agent.device))
 
-    def _refuse_changes(self, before: dict[str, Any], rounds: int) -> None:
+    def _refuse_changes(self, before: dict[str, Any], format: int, rounds: int) -> None:
         place, total = self.folder.path, self.module.stream.rounds
         if total < rounds or (total > rounds and self.module.agent.needs_horizon):
             why = "a run cannot shrink" if total < rounds else "this agent plans for its horizon"
             raise ValueError(f"resume: rounds is {total}, but {place} has {rounds}, and {why}")
-        self.module.refuse_changes(before, self.settings, place)
+        self.module.refuse_changes(before, format, self.settings, place)
 
 
 class Announcement(Callback):

@@ -1,0 +1,1 @@
+"""Gaussian processes, and the kernel oracle over them."""

@@ -1,0 +1,1 @@
+"""Least squares, and the ridge oracles over it."""

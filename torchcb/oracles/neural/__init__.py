@@ -1,0 +1,1 @@
+"""Networks as oracles, trained from a replay memory."""

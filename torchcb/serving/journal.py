@@ -1,0 +1,75 @@
+"""The log that a ledger writes: one line of JSON for each settled decision."""
+
+import json
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import takewhile
+from pathlib import Path
+
+import numpy as np
+from torch import Tensor
+
+from torchcb.core import Decision
+from torchcb.core.files import naming
+from torchcb.data import Column, Schema, find, parse
+from torchcb.data.schema import as_numbers
+from torchcb.serving.pending import EXTRA, to_columns
+
+#: Every line has this key, whose value is the format's version.
+MARK, FORMAT = "torchcb_log", 1
+#: And this one, whose value is the digest of the agent's schema, or "" if it has none.
+DIGEST = "torchcb_schema"
+BINARY = getattr(os, "O_BINARY", 0)  # Windows alone has it
+
+
+def lines(
+    ids: Sequence[str],
+    times: Sequence[float],
+    decision: Decision,
+    reward: Tensor,
+    schema: Schema | None,
+) -> bytes:
+    tensors = {"reward": reward} | to_columns(decision)
+    columns = {"id": ids, "time": times, MARK: [FORMAT] * len(ids)}
+    columns[DIGEST] = [schema.digest if schema else ""] * len(ids)
+    columns |= {name: part.tolist() for name, part in tensors.items() if not name.startswith(EXTRA)}
+    rows = [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
+    # One call is faster than one a row. Within a text, these quotation marks would be escaped.
+    text = json.dumps(rows, separators=(",", ":"), check_circular=False)
+    return (text[1:-1].replace('},{"id":', '}\n{"id":') + "\n").encode()
+
+
+def read_digest(columns: Mapping[str, np.ndarray]) -> str | None:
+    """The digest of the schema that encoded these lines. They must have one format and schema."""
+    version = Column(MARK, as_numbers(MARK, columns[MARK]))
+    version.refuse(version.values != FORMAT, f"format {FORMAT}", "; another torchcb wrote it")
+    column = parse(DIGEST, columns[find(DIGEST, columns, "log")], categorical=True)
+    digests = column.categories or [""]
+    advice = "; the rows are encoded in different ways, so read each part alone"
+    column.refuse(column.values != 0, f"the one schema {digests[0]!r}", advice)
+    return digests[0] or None
+
+
+def write_at(path: Path, start: int, text: bytes = b"", sync: bool = False) -> int:
+    """Put `text` at byte `start`, over any earlier try at it. Returns the byte where it ends."""
+    with naming(path), open(os.open(path, os.O_RDWR | os.O_CREAT | BINARY, 0o600), "r+b") as file:
+        if (size := file.seek(0, os.SEEK_END)) < start:
+            raise ValueError(
+                f"{path}: expected the {start:,} bytes that the ledger wrote, got "
+                f"{size:,}; put the log back, or to go on without its lost lines, "
+                "call Ledger.load(folder, short_log=True)"
+            )
+        file.seek(start)
+        file.write(text)
+        if sync:
+            file.flush()
+            os.fsync(file.fileno())
+    return start + len(text)
+
+
+def whole_lines(path: Path, start: int = 0) -> Iterator[bytes]:
+    """The lines from byte `start` on, up to a torn one or a hole that a power cut left."""
+    if path.exists():
+        with path.open("rb") as file:
+            file.seek(start)
+            yield from takewhile(lambda line: line.endswith(b"\n") and b"\0" not in line, file)

@@ -1,0 +1,171 @@
+"""An agent and a log that follow a store's events, alike when live and after a restart."""
+
+import inspect
+import logging
+import os
+import time
+from collections.abc import Iterator
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torchcb.agents import Agent
+from torchcb.core import Decision
+from torchcb.core.files import keep_previous, naming
+from torchcb.serving import journal
+from torchcb.serving.pending import unpack
+from torchcb.serving.store import Event, Store
+from torchcb.storage import saving
+
+CHECKPOINT, PREVIOUS, LOG = "checkpoint.pt", "previous.pt", "log.jsonl"
+#: So many bytes of events make a checkpoint due, unless a checkpoint is larger than that itself.
+BACKLOG = 2**25
+
+
+class Replay:
+    """Applies each committed event once to the agent and once to the log, and takes checkpoints.
+
+    Args:
+        applied: The last event that the agent has had.
+        refused: How many decisions it has refused to learn from.
+
+    Attributes:
+        torn: The agent was interrupted, so it may have learned in part and must not be saved.
+        logged: The last event whose lines are written, and `log_size` the bytes they end at.
+    """
+
+    def __init__(
+        self, store: Store, agent: Agent, folder: Path | None, applied: int = 0, refused: int = 0
+    ) -> None:
+        self.store, self.agent, self.folder = store, agent, folder
+        self.applied, self.refused, self.torn = applied, refused, False
+        self.logged, self.log_size = store.state.logged, store.state.log_size
+        self._saved, self._saved_at = applied, time.monotonic()
+        self._backlog, self._backlog_limit = 0, BACKLOG
+        self._expect_agent_as_it_is()
+
+    def catch_up(self) -> None:
+        """Apply the events that the log or the agent lacks. After a full disk, call it again."""
+        for number in range(min(self.applied, self.logged) + 1, self.store.state.events + 1):
+            event = self.store.event(number)
+            decision = unpack(event.layout, [event.records])
+            if number > self.logged:
+                self.logged, self.log_size = number, self._log(event, decision)
+            if number > self.applied:
+                self.torn = True
+                if event.settled:
+                    self._learn(decision, _as_reward(event.settled[2]))
+                else:  # acting moves the agent's streams, and some agents keep what they see
+                    self.agent.act(decision.context)
+                    self._rounds += len(decision)
+                self._backlog += len(event.records)
+                self.applied, self.torn = number, False
+
+    def acted(self, records: list[bytes]) -> None:
+        """Pass over the latest event, whose decisions the agent has just made."""
+        self.applied = self.logged = self.store.state.events
+        self._rounds += len(records)
+        self._backlog += len(records) * len(records[0])
+
+    def has_diverged(self) -> bool:
+        """Whether the agent changed in a way that no event records.
+
+        That may be an `act` whose commit failed, a new `floor`, or another agent in its place.
+        """
+        counted = (self.agent.rounds, self.agent.learned) == (self._rounds, self._learned)
+        return not (counted and all(_holds(*setting) for setting in self._settings))
+
+    def is_due(self, seconds: float) -> bool:
+        """Whether it is time for a checkpoint."""
+        return self._backlog >= self._backlog_limit or time.monotonic() - self._saved_at >= seconds
+
+    def checkpoint(self, settings: dict[str, Any], diverged: bool = False) -> None:
+        """Save the agent, and delete the events that neither checkpoint nor the log needs.
+
+        No replay leads to an agent that has diverged, so that one becomes the previous one too.
+        """
+        with self.agent.mutex:
+            diverged = diverged or self.has_diverged()
+            for _ in range(1 + diverged):
+                needless = self._write(self.folder, settings) if self.folder else self.applied
+            if diverged:
+                self._expect_agent_as_it_is()
+        with self.store.transaction():
+            self.store.trim(min(needless, self.logged))
+        self._saved_at, self._backlog = time.monotonic(), 0
+
+    def _write(self, folder: Path, settings: dict[str, Any]) -> int:
+        """Returns the last event that the previous checkpoint has had."""
+        journal.write_at(folder / LOG, self.log_size, sync=True)
+        with self.store.transaction() as state:  # which also syncs every event that the agent had
+            state.logged, state.log_size = self.logged, self.log_size
+        keep_previous(path := folder / CHECKPOINT, folder / PREVIOUS)
+        place = {"identity": self.store.state.identity, "applied": self.applied}
+        saving.write(path, self.agent, settings=settings, ledger=place | {"refused": self.refused})
+        sync_folder(folder)
+        self._backlog_limit = max(BACKLOG, path.stat().st_size)
+        previous, self._saved = self._saved, self.applied
+        return previous
+
+    def _expect_agent_as_it_is(self) -> None:
+        self._schema = self.agent.schema
+        places = [(self, "agent"), (self.agent, "schema"), *_places_of_settings(self.agent)]
+        self._settings = [(owner, name, getattr(owner, name)) for owner, name in places]
+        self._rounds, self._learned = self.agent.rounds, self.agent.learned
+
+    def _log(self, event: Event, decision: Decision) -> int:
+        """Write the event's lines, unsynced: until a checkpoint, they can be written again."""
+        if not (self.folder and event.settled):
+            return self.log_size
+        ids, times, rewards = event.settled
+        text = journal.lines(ids, times, decision, _as_reward(rewards), self._schema)
+        return journal.write_at(self.folder / LOG, self.log_size, text)
+
+    def _learn(self, decision: Decision, reward: Tensor) -> None:
+        """Learn from every row that the agent accepts, so that one bad row cannot block all."""
+        try:
+            self.agent.learn(decision, reward)
+            self._learned += len(decision)
+        except ValueError as error:
+            if half := len(decision) // 2:
+                for rows in (slice(half), slice(half, None)):
+                    self._learn(decision[rows], reward[rows])
+            else:
+                self.refused += 1
+                logging.getLogger(__name__).warning("The agent refused a decision. %s", error)
+
+
+def sync_folder(folder: Path) -> None:
+    """Make the names in a folder survive a power cut. Windows cannot open a folder to do so."""
+    if os.name == "posix":
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            with naming(folder):
+                os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+
+
+def _places_of_settings(agent: Agent) -> Iterator[tuple[object, str]]:
+    for part in agent.modules():
+        kind: type = type(part)
+        yield from ((part, name) for name in _arguments(kind) if hasattr(part, name))
+
+
+@cache
+def _arguments(kind: type) -> set[str]:
+    """Those of torchcb's constructors. A user's own may name state, which changes in every call."""
+    ours = [base for base in kind.__mro__ if base.__module__.startswith("torchcb.")]
+    return {name for base in ours for name in inspect.signature(base).parameters}
+
+
+def _holds(owner: object, name: str, value: object) -> bool:
+    now = getattr(owner, name)
+    return now is value or (isinstance(now, int | float | str) and now == value)
+
+
+def _as_reward(rewards: list[float]) -> Tensor:
+    return torch.tensor(rewards, dtype=torch.float64, device="cpu")

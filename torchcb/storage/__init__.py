@@ -1,0 +1,1 @@
+"""Saving: built-in classes by name, objects as plain data, and that data on disk."""

@@ -1,0 +1,23 @@
+"""The settings that a run of format 1 or 2 recorded, and which resuming compares with its own."""
+
+from collections.abc import Mapping
+from typing import Any
+
+#: Each argument whose default changed in format 3: its old defaults, and its new one.
+DEFAULTS: dict[str, tuple[tuple[Any, ...], Any]] = {
+    "centre": ((None,), True),
+    "clip": ((None,), True),
+    "gamma_scale": ((10.0,), 30.0),
+    "optimism": ((0.0, 0.5), 1.0),
+    "penalty": ((1.0,), "None"),
+}
+
+
+def upgrade(then: Mapping[str, Any], now: Mapping[str, Any], format: int) -> dict[str, Any]:
+    """What was recorded `then`, with today's default wherever both runs took the default."""
+    settings = dict(then)
+    for name, value in now.items() if format < 3 else ():
+        old, new = DEFAULTS.get(name.rpartition(".")[2], ((), None))
+        if then.get(name) in old and value == new:
+            settings[name] = value
+    return settings
