@@ -111,3 +111,41 @@ def test_a_users_estimate_is_called():
     teach(agent, [0, 0, 1, 1], [0.0, 1, 0, 1], mask=[True, True])
     scores = agent.score(Context(mask=torch.ones(1, 2, dtype=torch.bool)))["scores"][0]
     assert scores[1] - scores[0] == pytest.approx(0.6 * 1.05)
+
+
+def test_a_play_that_waits_may_be_of_an_action_that_later_rounds_lack():
+    agent = SquareCB(Zero())
+    teach(agent, [0] * 500, mask=[True, True])
+    teach(agent, [4], mask=[True] * 5)
+    teach(agent, [1] * 20, mask=[True, True])
+    assert agent.bonus.counts.played.tolist() == [500, 20, 0, 0, 1]
+
+
+def test_a_waiting_plays_one_feature_is_not_taken_for_an_index():
+    agent = SquareCB(Zero())
+    teach(agent, [0] * 500, mask=[True, True])
+    teach(agent, [0], features=torch.ones(2, 1))
+    teach(agent, [0] * 20, mask=[True, True])
+    assert agent.bonus.counts.played.tolist() == [520, 0]
+
+
+def test_the_count_bonus_has_the_precision_of_float64():
+    agent = SquareCB(Zero())
+    teach(agent, [0, 0], [0.0, 1.0], mask=[True] * 7)
+    untried = math.sqrt(math.log1p(2 / 49)) * (1.3 * 0.5 + 0.5 + 1 + 12 / 7)
+    assert agent.bonus.of_counts[1].item() == pytest.approx(untried, rel=1e-13)
+
+
+def test_an_action_beyond_the_probabilities_is_refused_where_no_spec_gives_k():
+    class Three(Zero):
+        def forward(self, context):
+            return torch.zeros(len(context), 3)
+
+        def update(self, context, action, reward):
+            pytest.fail("learned")
+
+    agent = SquareCB(Three())
+    decision = agent.act(torch.zeros(1, 2))
+    decision.action.fill_(3)
+    with pytest.raises(ValueError, match="action: expected indices from 0 to 2, got 3"):
+        agent.learn(decision, [1.0])

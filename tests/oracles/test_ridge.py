@@ -1,3 +1,5 @@
+import copy
+
 import numpy as np
 import pytest
 import torch
@@ -146,3 +148,28 @@ def test_huge_duplicate_action_features_keep_their_leverage(stream):
     products = np.einsum("bi,bkj->kij", with_one(last.x), with_one(last.action_features))
     expected = oracle.fit.leverage(torch.from_numpy(products).flatten(1)).T
     torch.testing.assert_close(oracle.leverage(last), expected, rtol=1e-5, atol=0)
+
+
+def test_a_trained_ridge_takes_back_an_earlier_state_exactly(stream):
+    oracle, context = Ridge(Spec(2, 1)), Context(torch.randn(260, 2, generator=stream))
+    action, reward = torch.zeros(260, dtype=torch.int64), torch.rand(260, generator=stream)
+    for row in range(260):
+        if row == 256:  # the penalty was just learned, so the prior is not the mean
+            state, means = copy.deepcopy(oracle.state_dict()), oracle(context)
+        oracle.update(context[[row]], action[[row]], reward[[row]])
+    assert state["prior"] != state["rewards.mean"]
+    oracle.load_state_dict(state)
+    assert torch.equal(oracle(context), means)
+
+
+def test_it_learns_on_after_an_update_in_inference_mode(stream):
+    context = Context(torch.randn(5, 2, generator=stream))
+    action, reward = torch.zeros(5, dtype=torch.int64), torch.rand(5, generator=stream)
+    means = []
+    for inference in (False, True):
+        oracle = Ridge(Spec(2, 2))
+        with torch.inference_mode(inference):
+            oracle.update(context, action, reward)
+        oracle.update(context[:1], action[:1], reward[:1])
+        means.append(oracle(context))
+    assert torch.equal(*means)

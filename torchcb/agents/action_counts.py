@@ -48,14 +48,13 @@ class ActionCounts(Float64):
         return slots.where(self.keys.take(slots) == keys, SLOTS)
 
     def offer_indexed(self, offers: Tensor) -> None:
-        """Count the (K,) offers of the first K actions."""
-        self._make_room(len(offers))
+        """Count the (K,) offers of the first K actions, which have room."""
         self.offered[: len(offers)] += offers
 
     def offer_keyed(self, keys: Tensor, offers: Tensor) -> None:
         """Count the (n,) offers of (n,) keys. Newcomers take the slots that are not spoken for."""
         if not len(self.keys):
-            self._make_room(SLOTS + 1)
+            self.make_room(SLOTS + 1)
             self.keys, self.expiry = (self.keys.new_zeros(SLOTS + 1) for _ in range(2))
         slots, offered = home(keys), offers > 0
         known = self.keys.take(slots) == keys
@@ -76,8 +75,9 @@ class ActionCounts(Float64):
             self.weights.index_put_((slots,), weight, accumulate=True)
             self.surprises.index_put_((slots,), weight * surprise, accumulate=True)
 
-    def _make_room(self, slots: int) -> None:
-        if (more := slots - len(self.offered)) > 0:
+    def make_room(self, slots: int) -> None:
+        """Have at least so many slots."""
+        if (more := slots - self.offered.shape[0]) > 0:
             for name in COUNTS:
                 setattr(self, name, pad(getattr(self, name), (0, more)))
 

@@ -128,8 +128,8 @@ class Agent(Stateful):
         least = torch.finfo(decision.propensity.dtype).tiny
         propensity = "propensity", decision.propensity, least, 1, "a probability above 0"
         with self._turn(), self._modes("learn"):
-            context, action = decision.context, decision.action
-            reward = check_feedback(context, action, reward, self.spec, propensity)
+            context, action, actions = decision.context, decision.action, decision.probs.shape[-1]
+            reward = check_feedback(context, action, reward, self.spec, propensity, actions=actions)
             changed = reward.shape[0] > 0 and self._update_within_fences(decision, reward)
             self.row_sketch.add(decision, reward)
             self.learned += reward.shape[0]

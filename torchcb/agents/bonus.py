@@ -67,23 +67,26 @@ class Bonus(Float64):
         if queue.shape[1:] != plays.shape[1:]:
             self.queue = queue = plays.new_zeros(MAX_WAITING, plays.shape[1])
             self.waiting = 0
+        actions = decision.probs.shape[1]
+        if decision.context.action_features is None:  # K may be smaller by the time they count
+            self.counts.make_room(actions)
         start, self.waiting = self.waiting, self.waiting + plays.shape[0]
         if rewards.waiting and self.waiting <= MAX_WAITING:
             queue[start : self.waiting] = plays
             return
-        self.waiting, actions = 0, decision.probs.shape[1]
+        self.waiting = 0
         self._count(decision.context, actions, torch.cat([queue[:start], plays]))
         self._renew(actions, rewards)
 
     def _plays(self, decision: Decision, reward: Tensor) -> Tensor:
-        """(B, n) each action's index or features and, if that counts, reward - prediction."""
+        """(B, n) each action's index, then reward - prediction if that counts, then any features."""
         features, action = decision.context.action_features, decision.action
-        played = action.unsqueeze(1) if features is None else pick(features, action)
         if self.exact and features is None:
-            return played
+            return action.unsqueeze(1)
         predictions = decision.extras.get("predictions")  # a log has none
         surprise = reward - (reward if predictions is None else pick(predictions, action))
-        return torch.cat([played, surprise.unsqueeze(1)], 1)
+        plays = torch.stack([action, surprise], 1)
+        return plays if features is None else torch.cat([plays, pick(features, action)], 1)
 
     def _count(self, context: Context, actions: int, plays: Tensor) -> None:
         counts, context = self.counts, _sampled(context, actions)
@@ -94,14 +97,14 @@ class Bonus(Float64):
         else:
             keys = action_keys(_unshared(context.action_features))
             counts.offer_keyed(keys.flatten(), offers.sum_to_size(keys.shape).flatten())
-            slots = counts.slots(action_keys(plays[:, :-1]))
-        counts.play(slots, plays[:, -1] if plays.shape[1] > 1 else None)
+            slots = counts.slots(action_keys(plays[:, 2:]))
+        counts.play(slots, plays[:, 1] if plays.shape[1] > 1 else None)
 
     def _renew(self, actions: int, rewards: RewardScale) -> None:
         counts, deviation = self.counts, rewards.deviation
         reach = self.reach + self.untried * (counts.played == 0).double()
         if not self.bounded:  # a highest reward that recurs is taken for a ceiling
-            reach = reach + self.unbounded / actions * (rewards.highs < 2)
+            reach = reach + self.unbounded / actions * (rewards.highs < 2).double()
         noise, reach = self.noise * deviation, reach * rewards.span
         bonus = count_bonus(counts.offered, counts.played, noise, reach)
         if self.queue.shape[1] > 1:

@@ -82,14 +82,22 @@ def check_context(context: Context, spec: Spec | None, *more: Range) -> None:
 
 
 def check_feedback(
-    context: Context, action: Tensor, reward: Any, spec: Spec | None, *more: Range
+    context: Context,
+    action: Tensor,
+    reward: Any,
+    spec: Spec | None,
+    *more: Range,
+    actions: int | None = None,
 ) -> Tensor:
-    """Check B rounds, their actions and their rewards. Returns a float64 copy of those."""
+    """Check B rounds, their actions and their rewards. Returns a float64 copy of those.
+
+    `actions` is K, where neither the context nor the spec gives it.
+    """
     reward = as_tensor("reward", reward, context.device, copy=True, dtype=torch.float64)
     check_shape("reward", reward, context.round.shape)
     more += (("reward", reward, -1e100, 1e100, "finite numbers, of size at most 1e100"),)
     if context.choices is None:
-        more += (_action_range(action, len(context), count_actions(context, spec)),)
+        more += (_action_range(action, len(context), count_actions(context, spec) or actions),)
     check_context(context, spec, *more)
     return reward
 

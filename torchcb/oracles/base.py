@@ -79,7 +79,8 @@ class BuiltInOracle(Oracle):
     def update(self, context: Context, action: Tensor, reward: Tensor) -> None:
         reward = self.check_feedback(context, action, reward)
         if len(context):
-            self.absorb(context, action, reward)
+            with torch.inference_mode(False):  # new state is later changed in place
+                self.absorb(context, action, reward)
 
     def absorb(self, context: Context, action: Tensor, reward: Tensor) -> Any:
         """`update`, for one or more rows that are already checked."""

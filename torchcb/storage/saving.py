@@ -76,6 +76,9 @@ def rebuild(
     for name, tensor in (*agent.named_parameters(), *agent.named_buffers()):
         if name in saved["state"]:  # it may have been cast since it was built
             tensor.data = tensor.data.to(saved["state"][name].dtype)
+    if "gamma" in settings and getattr(agent, "fences", None):  # "theorem" kept none
+        for name, tensor in agent.fences.state_dict(prefix="fences.").items():
+            saved["state"].setdefault(name, tensor)
     agent.load_state_dict(saved["state"])
     if "schema" in saved:
         agent.schema = Schema(**saved["schema"])

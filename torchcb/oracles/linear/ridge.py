@@ -95,7 +95,8 @@ class Ridge(BuiltInOracle, Float64):
             features, model = [_products(_with_one(x), _with_one(played))], torch.zeros_like(action)
         self.fit.add_checked([*features, reward[:, None], one], model, context.round)
         rewards.add(reward, context.round)
-        self.prior = rewards.middle if self.textbook else rewards.mean
+        # A copy, or loading a state would write the mean over it.
+        self.prior = rewards.middle if self.textbook else rewards.mean.clone()
         if not self.textbook and rewards.count.bit_length() > before.bit_length():
             self._learn_penalty()
 
