@@ -79,7 +79,7 @@ class Bonus(Float64):
         self._renew(actions, rewards)
 
     def _plays(self, decision: Decision, reward: Tensor) -> Tensor:
-        """(B, n) each action's index, then reward - prediction if that counts, then any features."""
+        """(B, n) each action's index, reward - prediction if that counts, and any features."""
         features, action = decision.context.action_features, decision.action
         if self.exact and features is None:
             return action.unsqueeze(1)

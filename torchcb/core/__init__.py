@@ -2,12 +2,14 @@
 
 from torchcb.core.randomness import generator, seeded
 from torchcb.core.records import Context, Decision, Spec, pick
+from torchcb.core.requests import Requests
 from torchcb.core.state import Float64, Stateful
 
 __all__ = [
     "Context",
     "Decision",
     "Float64",
+    "Requests",
     "Spec",
     "Stateful",
     "generator",

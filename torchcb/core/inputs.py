@@ -109,7 +109,7 @@ def check_action(action: Tensor, size: int, actions: int | None) -> None:
 
 def count_actions(context: Context, spec: Spec | None) -> int | None:
     """K, if the context or the spec gives it."""
-    for part in (context.action_features, context.mask):
+    for part in (context.action_features, context.mask, context.action_tokens):
         if part is not None and part.ndim > 1:
             return part.shape[1]
     return spec.actions if spec else None

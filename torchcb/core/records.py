@@ -1,6 +1,7 @@
 """What travels between environments, agents and oracles.
 
-Shape letters: B rounds, K actions, d' features of an action.
+Shape letters: B rounds, K actions, d' features of an action, n and m tokens, e numbers in a text's
+vector.
 """
 
 import math
@@ -13,8 +14,11 @@ import torch
 from torch import Tensor
 
 from torchcb.core.checks import check_count, check_number
+from torchcb.core.requests import Requests
 
 Rows = slice | Tensor | list[int]
+#: What a round's tokens count for in its size. It keeps batches short, since items come and go.
+TOKEN_ENTRIES = 2**13
 
 
 @dataclass(frozen=True)
@@ -29,6 +33,7 @@ class Spec:
         horizon: The number of rounds, where it is known.
         coordinates: d, for product contexts alone, whose action picks one of `actions`
             choices for each of d coordinates.
+        tokens: Whether contexts have tokens, which stand for ids, tags, words and dates.
     """
 
     features: int | tuple[int, ...]
@@ -37,10 +42,11 @@ class Spec:
     reward_range: tuple[float, float] | None = None
     horizon: int | None = None
     coordinates: int = 0
+    tokens: bool = False
 
     def __post_init__(self) -> None:
         # Fields become plain Python values, which checkpoints can hold.
-        plain: dict[str, Any] = {}
+        plain: dict[str, Any] = {"tokens": bool(self.tokens)}
         if isinstance(self.features, tuple | list):
             plain["features"] = tuple(check_count("features", size) for size in self.features)
         else:
@@ -71,10 +77,11 @@ class Spec:
     @property
     def round_size(self) -> int:
         """About how many entries one round has, to size batches by. A varying K counts as 64."""
-        return self.size + (self.actions or 64) * (1 + self.action_features + self.coordinates)
+        dense = self.size + (self.actions or 64) * (1 + self.action_features + self.coordinates)
+        return dense + TOKEN_ENTRIES * self.tokens
 
 
-@dataclass(init=False, eq=False)
+@dataclass(eq=False)
 class Context:
     """What an agent sees of B rounds. Any part but `round` may be None.
 
@@ -84,35 +91,45 @@ class Context:
         mask: (B, K) True where an action is allowed.
         round: (B,) the rounds' numbers, counted from 0.
         choices: (B, d, m) the m values open to each coordinate of a product context.
+        tokens: (B, n) int64 hashes of each round's ids, tags, words and dates. 0 is padding.
+        token_values: (B, n) their weights; for the token of a number, the number.
+        action_tokens: (B, K, m) those of each action. The first stands for its name.
+        action_token_values: (B, K, m).
+        text: (B, e) a vector for each round's text; all 0 where it has none.
+        action_text: (B, K, e) one for each action's name and description.
+        requests: The raw rows and actions that all this was encoded from.
     """
 
-    x: Tensor | None
-    action_features: Tensor | None
-    mask: Tensor | None
-    round: Tensor
-    choices: Tensor | None
+    x: Tensor | None = None
+    action_features: Tensor | None = None
+    mask: Tensor | None = None
+    round: Tensor = None  # type: ignore[assignment]
+    choices: Tensor | None = None
+    tokens: Tensor | None = None
+    token_values: Tensor | None = None
+    action_tokens: Tensor | None = None
+    action_token_values: Tensor | None = None
+    text: Tensor | None = None
+    action_text: Tensor | None = None
+    requests: Requests | None = None
 
-    def __init__(
-        self,
-        x: Tensor | None = None,
-        action_features: Tensor | None = None,
-        mask: Tensor | None = None,
-        round: Tensor | None = None,
-        choices: Tensor | None = None,
-    ) -> None:
-        self.x, self.action_features, self.mask, self.choices = x, action_features, mask, choices
-        if round is None:
-            parts = [part for part in (x, action_features, mask, choices) if part is not None]
-            if not parts:
+    def __post_init__(self) -> None:
+        if self.round is None:
+            if not (parts := list(self.tensors().values())):
                 raise ValueError("context: expected x, action_features or mask, got none of them")
-            round = torch.arange(len(parts[0]), device=parts[0].device)
-        self.round = round
+            self.round = torch.arange(len(parts[0]), device=parts[0].device)
+
+    def tensors(self) -> dict[str, Tensor]:
+        """The parts that it has, by name, apart from `requests`."""
+        return {n: part for n, part in vars(self).items() if part is not None and n != "requests"}
 
     def __len__(self) -> int:
         return self.round.shape[0]
 
     def __getitem__(self, rows: Rows) -> "Context":
-        return Context(**{name: take(part, rows) for name, part in vars(self).items()})
+        return Context(
+            **{n: take(part, rows) for n, part in vars(self).items() if part is not None}
+        )
 
     def split(self, rows: int) -> list["Context"]:
         """Consecutive parts of `rows` rounds each, but at least one."""
@@ -121,7 +138,7 @@ class Context:
         return [self[start : start + rows] for start in range(0, len(self), rows)]
 
     def to(self, device: torch.device | str) -> "Context":
-        return Context(**{name: move(part, device) for name, part in vars(self).items()})
+        return Context(**{n: part.to(device) for n, part in vars(self).items() if part is not None})
 
     @property
     def device(self) -> torch.device:
@@ -139,6 +156,7 @@ class Decision:
         probs: (B, K) the distributions that they were drawn from; for a product context,
             (B, d, m), each coordinate's.
         extras: Per-row tensors that belong to the agent, such as SquareCB's `scores`.
+        catalogue: The names of the K actions, where the agent has them and the call gave none.
     """
 
     context: Context
@@ -146,6 +164,15 @@ class Decision:
     propensity: Tensor
     probs: Tensor
     extras: dict[str, Tensor] = field(default_factory=dict)
+    catalogue: list[str] | None = None
+
+    @property
+    def names(self) -> list[Any]:
+        """The names of the actions played. Actions that have none go by their indices."""
+        action = self.action.tolist()
+        if self.context.requests is not None:
+            return self.context.requests.names(action)
+        return [self.catalogue[index] for index in action] if self.catalogue else action
 
     def __len__(self) -> int:
         return self.action.shape[0]
@@ -155,16 +182,15 @@ class Decision:
         if isinstance(rows, int) or getattr(rows, "ndim", None) == 0:
             rows = [operator.index(rows)]  # type: ignore[arg-type]
         extras = {name: extra[rows] for name, extra in self.extras.items()}
-        return Decision(
-            self.context[rows], self.action[rows], self.propensity[rows], self.probs[rows], extras
-        )
+        parts = self.action[rows], self.propensity[rows], self.probs[rows]
+        return Decision(self.context[rows], *parts, extras, self.catalogue)
 
     def to(self, device: torch.device | str) -> "Decision":
         action, propensity, probs = (
             part.to(device) for part in (self.action, self.propensity, self.probs)
         )
         extras = {name: extra.to(device) for name, extra in self.extras.items()}
-        return Decision(self.context.to(device), action, propensity, probs, extras)
+        return Decision(self.context.to(device), action, propensity, probs, extras, self.catalogue)
 
 
 def pick(values: Tensor, action: Tensor) -> Tensor:
@@ -187,8 +213,16 @@ def group_rows(rows: Tensor, owner: Tensor | None) -> dict[int, Tensor]:
     return dict(zip(owners.tolist(), groups, strict=True))
 
 
-def take(part: Tensor | None, rows: Rows) -> Tensor | None:
-    return None if part is None else part[rows]
+def is_shared(part: Any) -> bool:
+    """Whether it is a tensor of one row, repeated without being copied."""
+    return isinstance(part, Tensor) and part.ndim > 1 and part.stride(0) == 0 < len(part)
+
+
+def take(part: Any, rows: Rows) -> Any:
+    """Some rows of a part, if there is one. A shared row stays shared."""
+    if isinstance(rows, slice) or not is_shared(part):
+        return None if part is None else part[rows]
+    return part[0].expand(len(part[:, :0][rows]), *part.shape[1:])
 
 
 def move(part: Tensor | None, device: torch.device | str) -> Tensor | None:

@@ -20,7 +20,7 @@ from torchcb.core.checks import (
     check_rows,
     check_shape,
 )
-from torchcb.core.records import Rows, take
+from torchcb.core.records import Rows, is_shared, take
 from torchcb.data import Column, Features, Schema, as_columns, read_file
 from torchcb.data.columns import among, as_array, as_list, counted, is_named
 from torchcb.data.encoding import coded, parse_features
@@ -220,7 +220,7 @@ class Log:
             "_x",
             *MATRICES,
         ):
-            setattr(part, name, _take(getattr(self, name), rows))
+            setattr(part, name, take(getattr(self, name), rows))
         part._table = {name: cells[chosen] for name, cells in self._table.items()}
         part._aside = {name: cells[chosen] for name, cells in self._aside.items()}
         if self._encoded:
@@ -313,7 +313,7 @@ class Log:
                     if set(schema.actions) != set(self.action_names):
                         raise ValueError(f"{name}: expected an entry for each of {schema.actions}")
                     order = [places[action] for action in schema.actions]
-                    rows = matrix[:1] if _is_shared(matrix) else matrix
+                    rows = matrix[:1] if is_shared(matrix) else matrix
                     setattr(log, name, rows[:, order].expand(matrix.shape))
         if self._x is None:
             log._encode(schema)
@@ -407,17 +407,6 @@ class Log:
         else:
             schema, self._table, self._aside = Schema(), {}, self._aside | self._table
         self.schema = replace(schema, actions=self.action_names)
-
-
-def _is_shared(part: Tensor) -> bool:
-    """Whether it is one row, repeated without being copied."""
-    return part.ndim > 1 and part.stride(0) == 0 < len(part)
-
-
-def _take(part: Tensor | None, rows: Rows) -> Tensor | None:
-    if part is None or isinstance(rows, slice) or not _is_shared(part):
-        return take(part, rows)
-    return part[0].expand(len(part[:, :0][rows]), *part.shape[1:])
 
 
 def _roles(options: dict[str, Any]) -> Roles:

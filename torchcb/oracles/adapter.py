@@ -91,7 +91,7 @@ def _checked(oracle: Oracle, what: str, values: Any, context: Context, spec: Spe
 
 def cast(context: Context, dtype: torch.dtype) -> Context:
     """The context with its floats in `dtype`. Integers, which may be tokens, stay as they are."""
-    parts = {name: part for name, part in vars(context).items() if part is not None}
+    parts = context.tensors()
     return replace(context, **{n: p.to(dtype) for n, p in parts.items() if p.is_floating_point()})
 
 

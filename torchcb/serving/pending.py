@@ -32,7 +32,7 @@ class Batch(NamedTuple):
 
 def to_columns(decision: Decision) -> dict[str, Tensor]:
     """Every (B, ...) tensor of a decision, by name."""
-    parts = {name: part for name, part in vars(decision.context).items() if part is not None}
+    parts = decision.context.tensors()
     parts |= {name: getattr(decision, name) for name in ("action", "propensity", "probs")}
     return parts | {EXTRA + name: extra for name, extra in decision.extras.items()}
 

@@ -11,6 +11,8 @@ DEFAULTS: dict[str, tuple[tuple[Any, ...], Any]] = {
     "optimism": ((0.0, 0.5), 1.0),
     "penalty": ((1.0,), "None"),
 }
+#: The values of an argument that an earlier format lacked, which leave it switched off.
+UNSET = (False, "None", "()")
 
 
 def upgrade(then: Mapping[str, Any], now: Mapping[str, Any], format: int) -> dict[str, Any]:
@@ -18,6 +20,6 @@ def upgrade(then: Mapping[str, Any], now: Mapping[str, Any], format: int) -> dic
     settings = dict(then)
     for name, value in now.items() if format < 3 else ():
         old, new = DEFAULTS.get(name.rpartition(".")[2], ((), None))
-        if then.get(name) in old and value == new:
+        if (then.get(name) in old and value == new) or (name not in then and value in UNSET):
             settings[name] = value
     return settings
