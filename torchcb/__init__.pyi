@@ -26,6 +26,7 @@ from .agents import SpannerIGW as SpannerIGW
 from .agents import SquareCB as SquareCB
 from .agents import Thompson as Thompson
 from .agents import Uniform as Uniform
+from .bandit import Bandit as Bandit
 from .core import Context as Context
 from .core import Decision as Decision
 from .core import Spec as Spec

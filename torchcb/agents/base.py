@@ -1,15 +1,18 @@
 """The interface of an agent, and the checking and sampling that all agents share."""
 
+from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack, nullcontext
+from dataclasses import replace
 from threading import RLock
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from torchcb.agents.catalogue import CatalogueView, new_names, with_more_actions
 from torchcb.agents.fences import Fences
 from torchcb.agents.sketch import RowSketch
-from torchcb.core import Context, Decision, Spec, Stateful, generator, pick, seeded
+from torchcb.core import Context, Decision, Requests, Spec, Stateful, generator, pick, seeded
 from torchcb.core.checks import check_number, check_range, check_rows, check_seed, check_shape
 from torchcb.core.inputs import (
     build_context,
@@ -95,7 +98,13 @@ class Agent(Stateful):
         return self.anchor.device
 
     def act(
-        self, x: Any = None, action_features: Any = None, mask: Any = None, choices: Any = None
+        self,
+        x: Any = None,
+        action_features: Any = None,
+        mask: Any = None,
+        choices: Any = None,
+        *,
+        actions: Any = None,
     ) -> Decision:
         """Choose an action for each of B rounds.
 
@@ -105,19 +114,36 @@ class Agent(Stateful):
             action_features: (K, d') for all the rounds, or (B, K, d').
             mask: (K,) or (B, K) booleans, True where an action is allowed.
             choices: (B, d, m), for a product context.
+            actions: With raw rows, the actions on offer, as names or as dicts of columns: one
+                list, or one for each row. The decision's K axis follows those lists.
         """
         with self._turn(), self._modes("act"):
-            decision = self.decide(self.as_context(x, action_features, mask, choices))
+            context = self.as_context(x, action_features, mask, choices, actions=actions)
+            if self._has_catalogue(context):
+                self._admit(context)
+                view = CatalogueView(context, self.schema)
+                decision = view.as_offered(self.decide(view.context))
+            else:
+                decision = self.decide(context)
+                decision.catalogue = self.schema and self.schema.actions
             self.rounds += len(decision)
         return decision
 
     def probs(
-        self, x: Any = None, action_features: Any = None, mask: Any = None, choices: Any = None
+        self,
+        x: Any = None,
+        action_features: Any = None,
+        mask: Any = None,
+        choices: Any = None,
+        *,
+        actions: Any = None,
     ) -> Tensor:
         """The (B, K) probabilities with which `act` would play. Changes no state."""
         with self._turn(), self._modes("act"):
-            context = self.as_context(x, action_features, mask, choices)
-            return self.floored(context, self._checked_probs(context, self.policy(context)))
+            context = self.as_context(x, action_features, mask, choices, actions=actions)
+            return self._ask(context, lambda agent, own: {"probs": agent._floored_policy(own)})[
+                "probs"
+            ]
 
     def learn(self, decision: Decision, reward: Any) -> None:
         """Learn from the (B,) rewards of any earlier decision."""
@@ -129,7 +155,13 @@ class Agent(Stateful):
         propensity = "propensity", decision.propensity, least, 1, "a probability above 0"
         with self._turn(), self._modes("learn"):
             context, action, actions = decision.context, decision.action, decision.probs.shape[-1]
-            reward = check_feedback(context, action, reward, self.spec, propensity, actions=actions)
+            catalogue = self.schema and self.schema.actions
+            named = self._has_catalogue(context) or (decision.catalogue or catalogue) != catalogue
+            spec = self._any_actions() if named and catalogue else self.spec
+            reward = check_feedback(context, action, reward, spec, propensity, actions=actions)
+            if named and catalogue and reward.shape[0]:
+                self._admit(context, decision.catalogue)
+                decision = CatalogueView(context, self.schema, decision.catalogue).own(decision)
             changed = reward.shape[0] > 0 and self._update_within_fences(decision, reward)
             self.row_sketch.add(decision, reward)
             self.learned += reward.shape[0]
@@ -201,30 +233,82 @@ class Agent(Stateful):
             check_range("round", context.round, 0, horizon - 1, f"below {horizon} (horizon)")
 
     def as_context(
-        self, x: Any = None, action_features: Any = None, mask: Any = None, choices: Any = None
+        self,
+        x: Any = None,
+        action_features: Any = None,
+        mask: Any = None,
+        choices: Any = None,
+        *,
+        actions: Any = None,
     ) -> Context:
         """The arguments of `act` as a checked copy, numbered as the agent's next rounds."""
-        if isinstance(x, Context):
-            if not (action_features is None and mask is None and choices is None):
-                raise ValueError("x: expected a Context or its parts, got both")
-            x, action_features, mask, choices = x.x, x.action_features, x.mask, x.choices
-        elif self.schema and self.schema.columns and has_names(x):
-            x = self.schema.encode(x)
-        elif self.spec is None:  # there is no shape to tell rows from inputs by
-            refuse_several(x)
-        if choices is not None and not self.takes_products:
+        parts = {"action_features": action_features, "mask": mask, "choices": choices}
+        parts = {name: part for name, part in parts.items() if part is not None}
+        if parts and (actions is not None or isinstance(x, Context | Requests)):
+            raise ValueError(f"{next(iter(parts))}: expected it, or a Context or actions, got both")
+        given = self._encoded(x if actions is None else Requests.of(x, actions)) | parts
+        if given.get("choices") is not None and not self.takes_products:
             raise ValueError(f"choices: {type(self).__name__} cannot play a product context")
-        context = build_context(
-            x, action_features, mask, choices, first_round=self.rounds, device=self.device
-        )
-        check_context(context, self.spec)
-        size, actions = len(context), self.count_actions(context)
+        context = build_context(given, self.rounds, self.device)
+        check_context(context, self._any_actions() if self._has_catalogue(context) else self.spec)
+        size, count = len(context), self.count_actions(context)
         if not size:
             raise ValueError("x: expected at least one row, got none")
-        if isinstance(actions, int) and size * actions > TILE:
-            request = f"{size:,} rounds of {actions:,} actions"
-            check_memory("x", request, BYTES_AN_ACTION * size * actions, "act on fewer at a time")
+        if isinstance(count, int) and size * count > TILE:
+            request = f"{size:,} rounds of {count:,} actions"
+            check_memory("x", request, BYTES_AN_ACTION * size * count, "act on fewer at a time")
         return context
+
+    def _encoded(self, x: Any) -> dict[str, Any]:
+        """The parts of the context that x stands for."""
+        schema = self.schema
+        if isinstance(x, Context):
+            return vars(x)
+        if isinstance(x, Requests):
+            if not (schema and (schema.open or schema.actions or schema.candidates)):
+                raise ValueError(
+                    "actions: this agent has learned from no table, so it knows no names; "
+                    "use torchcb.Bandit()"
+                )
+            return vars(schema.context(x))
+        if schema and (schema.open or schema.candidates) and (x is None or has_names(x)):
+            raise ValueError("actions: expected those on offer, as in actions=['a', 'b'], got none")
+        if schema and schema.columns and has_names(x):
+            return vars(schema.context(x))
+        if self.spec is None:  # there is no shape to tell rows from inputs by
+            refuse_several(x)
+        return {"x": x}
+
+    def _has_catalogue(self, context: Context) -> bool:
+        """Whether the context names its actions, and the agent knows them by index."""
+        return context.requests is not None and bool(self.schema and self.schema.actions)
+
+    def _any_actions(self) -> Spec | None:
+        return self.spec and replace(self.spec, actions=None)
+
+    def _admit(self, context: Context, catalogue: list[str] | None = None) -> None:
+        """Take the names that are new into the catalogue."""
+        if new := new_names(context, self.schema, catalogue):
+            vars(self).update(vars(self._with(new)) | {"mutex": self.mutex})
+
+    def _with(self, names: list[str]) -> "Agent":
+        schema = replace(self.schema, actions=[*self.schema.actions, *names])
+        agent = with_more_actions(self, len(schema.actions), names[0]).to(self.device)
+        agent.schema = schema
+        return agent
+
+    def _ask(
+        self, context: Context, question: Callable[[Any, Context], dict[str, Tensor]]
+    ) -> dict[str, Tensor]:
+        """(B, K, ...) answers in the context's order of actions. A copy takes any new names."""
+        if not self._has_catalogue(context):
+            return question(self, context)
+        agent = self._with(new) if (new := new_names(context, self.schema)) else self
+        view = CatalogueView(context, agent.schema)
+        return {name: view.offered(part) for name, part in question(agent, view.context).items()}
+
+    def _floored_policy(self, context: Context) -> Tensor:
+        return self.floored(context, self._checked_probs(context, self.policy(context)))
 
     def __getstate__(self) -> dict[str, Any]:
         return super().__getstate__() | {"mutex": None}

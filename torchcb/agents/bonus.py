@@ -41,14 +41,14 @@ class Bonus(Float64):
         super().__init__()
         self.bounded, self.exact = bool(spec and spec.reward_range), exact
         actions = (spec and not spec.action_features and spec.actions) or 0
-        self.counts = ActionCounts(actions)
+        self.counts, self.indexed = ActionCounts(actions), bool(actions)
         self.register_number("waiting", 0)
         self.register_resizable("queue", torch.zeros(0, dtype=torch.float64))
         self.register_resizable("of_counts", torch.zeros(actions, dtype=torch.float64))
 
     def from_counts(self, context: Context, actions: int) -> Tensor:
         """The part that needs no width: (K,), (1, K) or (B, K)."""
-        bonus, features = self.of_counts, context.action_features
+        bonus, features = self.of_counts, self._identities(context)
         if features is not None and self.counts.keys.shape[0]:
             return bonus.take(self.counts.slots(action_keys(_unshared(features))))
         return bonus if bonus.shape[0] == actions else pad(bonus, (0, actions - bonus.shape[0]))
@@ -68,7 +68,7 @@ class Bonus(Float64):
             self.queue = queue = plays.new_zeros(MAX_WAITING, plays.shape[1])
             self.waiting = 0
         actions = decision.probs.shape[1]
-        if decision.context.action_features is None:  # K may be smaller by the time they count
+        if self._identities(decision.context) is None:  # K may be smaller by the time they count
             self.counts.make_room(actions)
         start, self.waiting = self.waiting, self.waiting + plays.shape[0]
         if rewards.waiting and self.waiting <= MAX_WAITING:
@@ -78,9 +78,15 @@ class Bonus(Float64):
         self._count(decision.context, actions, torch.cat([queue[:start], plays]))
         self._renew(actions, rewards)
 
+    def _identities(self, context: Context) -> Tensor | None:
+        """(B, K, d') what actions are told apart by: names, or else features. None for indices."""
+        if context.action_tokens is None or self.indexed:
+            return context.action_features
+        return (context.action_tokens[..., :1] >> 16).double()
+
     def _plays(self, decision: Decision, reward: Tensor) -> Tensor:
         """(B, n) each action's index, reward - prediction if that counts, and any features."""
-        features, action = decision.context.action_features, decision.action
+        features, action = self._identities(decision.context), decision.action
         if self.exact and features is None:
             return action.unsqueeze(1)
         predictions = decision.extras.get("predictions")  # a log has none
@@ -91,11 +97,11 @@ class Bonus(Float64):
     def _count(self, context: Context, actions: int, plays: Tensor) -> None:
         counts, context = self.counts, _sampled(context, actions)
         offers = _offers(context, actions) * (len(plays) / len(context))
-        if context.action_features is None:
+        if (features := self._identities(context)) is None:
             counts.offer_indexed(offers.sum(0))
             slots = plays[:, 0].long()
         else:
-            keys = action_keys(_unshared(context.action_features))
+            keys = action_keys(_unshared(features))
             counts.offer_keyed(keys.flatten(), offers.sum_to_size(keys.shape).flatten())
             slots = counts.slots(action_keys(plays[:, 2:]))
         counts.play(slots, plays[:, 1] if plays.shape[1] > 1 else None)

@@ -9,30 +9,25 @@ import torch
 from torch import Tensor
 
 from torchcb.core.checks import Range, as_tensor, check_range, check_ranges, check_shape
-from torchcb.core.records import Context, Spec
+from torchcb.core.records import Context, Spec, is_shared
 
-PARTS = ("x", "action_features", "mask", "choices")
 #: With this many axes, a part has no B axis and serves all the rounds.
 SHARED_AXES = {"action_features": 2, "mask": 1}
 #: Products of two such features can be squared and added up.
 LARGEST = 1e50
 
 
-def build_context(
-    x: Any,
-    action_features: Any,
-    mask: Any,
-    choices: Any,
-    *,
-    first_round: int,
-    device: torch.device,
-) -> Context:
+def build_context(given: Mapping[str, Any], first_round: int, device: torch.device) -> Context:
     """A Context that owns copies of its parts. Shared action features and masks gain a B axis."""
-    parts, shared, size = {}, [], None
-    for name, given in zip(PARTS, (x, action_features, mask, choices), strict=True):
-        if given is None:
+    parts: dict[str, Any] = {}
+    shared, size = [], None
+    for name, value in given.items():
+        if value is None or name == "round":
             continue
-        parts[name] = part = as_tensor(name, given, device, copy=True)
+        if name == "requests":
+            parts[name] = value
+            continue
+        parts[name] = part = _copy(name, value, device)
         if not part.ndim:
             raise ValueError(f"{name}: expected shape (B, ...), got a single number")
         if part.ndim == SHARED_AXES.get(name):
@@ -45,6 +40,12 @@ def build_context(
     for name in shared:
         parts[name] = parts[name].expand(size, *parts[name].shape)
     return Context(**parts, round=torch.arange(first_round, first_round + size, device=device))
+
+
+def _copy(name: str, value: Any, device: torch.device) -> Tensor:
+    if is_shared(value):
+        return value[:1].detach().to(device, copy=True).expand(value.shape)
+    return as_tensor(name, value, device, copy=True)
 
 
 def has_names(x: Any) -> bool:
@@ -72,8 +73,8 @@ def check_context(context: Context, spec: Spec | None, *more: Range) -> None:
     """Check a context's shapes and values, and `more` values in the same read."""
     _check_shapes(context, spec)
     ranges: list[Range] = []
-    for name in ("x", "action_features", "choices"):
-        if (part := getattr(context, name)) is not None and part.is_floating_point():
+    for name, part in context.tensors().items():
+        if part.is_floating_point():
             part = part if part.stride(0) else part[:1]  # all the rounds share it
             ranges.append((name, part, -LARGEST, LARGEST, "finite numbers, of size at most 1e50"))
     if context.mask is not None:
@@ -149,6 +150,24 @@ def _check_shapes(context: Context, spec: Spec | None) -> None:
         if context.mask.dtype != torch.bool:
             raise ValueError(f"mask: expected booleans, got {context.mask.dtype}")
         check_shape("mask", context.mask, (size, actions))
+    if spec is not None and (context.tokens is None) == spec.tokens:
+        raise _mismatch("tokens", spec.tokens, spec)
+    if context.tokens is not None:
+        _check_tokens(context, count_actions(context, spec) or actions)
+
+
+def _check_tokens(context: Context, actions: int | str) -> None:
+    size = len(context)
+    for side, axes in (("", (size,)), ("action_", (size, actions))):
+        tokens, values = getattr(context, side + "tokens"), getattr(context, side + "token_values")
+        if side and tokens is None and context.requests is not None:
+            return  # the agent's catalogue has them
+        if tokens is None or values is None or tokens.dtype != torch.int64:
+            raise ValueError(f"{side}tokens: expected int64 hashes, and {side}token_values")
+        check_shape(side + "tokens", tokens, (*axes, "n"))
+        check_shape(side + "token_values", values, tokens.shape)
+        if (text := getattr(context, side + "text")) is not None:
+            check_shape(side + "text", text, (*axes, "e"))
 
 
 def _mismatch(name: str, wanted: int, spec: Spec) -> ValueError:

@@ -215,7 +215,8 @@ def group_rows(rows: Tensor, owner: Tensor | None) -> dict[int, Tensor]:
 
 def is_shared(part: Any) -> bool:
     """Whether it is a tensor of one row, repeated without being copied."""
-    return isinstance(part, Tensor) and part.ndim > 1 and part.stride(0) == 0 < len(part)
+    dense = isinstance(part, Tensor) and part.layout == torch.strided
+    return dense and part.ndim > 1 and part.stride(0) == 0 < len(part)
 
 
 def take(part: Any, rows: Rows) -> Any:

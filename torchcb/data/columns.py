@@ -158,8 +158,25 @@ def parse(name: str, cells: np.ndarray, categorical: bool = False) -> Column:
         return Column(name, numbers, cells=cells)
     column = _categories(name, cells)
     if not categorical:
-        _refuse_near_numbers(column)
+        refuse_near_numbers(column)
     return column
+
+
+def factorise(cells: Any) -> tuple[np.ndarray, list[Any]]:
+    """Each cell's index among the different cells, and those. A gap is None or NaN."""
+    if isinstance(cells, np.ndarray) and cells.dtype.kind in "biufM" and not np.ma.is_masked(cells):
+        distinct, codes = np.unique(np.asarray(cells), return_inverse=True)
+        return codes, distinct.tolist()
+    raw = cells.tolist() if isinstance(cells, np.ndarray) else cells
+    keys = raw if set(map(type, raw)) <= {str, type(None)} else list(map(_key, raw))
+    firsts = dict(zip(keys, raw, strict=True))
+    index = dict(zip(firsts, range(len(firsts)), strict=True))
+    return np.fromiter(map(index.__getitem__, keys), np.int64, len(keys)), list(firsts.values())
+
+
+def _key(cell: Any) -> str:
+    """As keys, True and 1 would be the same, two NaN would differ, and a list cannot be one."""
+    return repr(cell.tolist() if isinstance(cell, np.ndarray) else cell)
 
 
 def read_numbers(cells: np.ndarray) -> np.ndarray | None:
@@ -290,13 +307,13 @@ def _is_scale(counts: Mapping[str, int]) -> bool:
     )
 
 
-def _refuse_near_numbers(column: Column) -> None:
+def refuse_near_numbers(column: Column) -> None:
     """Refuse texts that are mostly dates or like numbers."""
     first = islice(_counts(column).items(), 10_000)
     given = {text: rows for text, rows in first if text.casefold() not in MISSING}
     if _are_most(dates := set(filter(DATE.fullmatch, given)), given):
-        advice = "; drop this column of dates or times, make it numbers, or list it as categorical"
-        column.refuse(column.where(dates.__contains__), "a number or a category", advice)
+        advice = "; write them in one way, such as 2024-01-31, or list the column as categorical"
+        column.refuse(column.where(dates.__contains__), "dates of one format", advice)
     alike = {text for text in given if NUMBER_LIKE.fullmatch(text) or read_number(text) is not None}
     measures = set(filter(MEASURE.fullmatch, given))
     alike |= measures if len(measures) > FEW_MEASURES else set()

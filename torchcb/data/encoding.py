@@ -3,18 +3,38 @@
 import logging
 import re
 import warnings
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from itertools import chain
 from typing import Any
 
 import numpy as np
-from torch import Tensor
 
+from torchcb.core import Context
 from torchcb.core.memory import check_memory
-from torchcb.data.columns import Column, as_list, find_all, parse, read_numbers, refuse_respellings
-from torchcb.data.schema import Schema
+from torchcb.data.columns import (
+    Column,
+    as_list,
+    find_all,
+    parse,
+    read_numbers,
+    refuse_near_numbers,
+    refuse_respellings,
+)
+from torchcb.data.contexts import Side
+from torchcb.data.hashed import HashedColumn
+from torchcb.data.kinds import (
+    FEW_CATEGORIES,
+    check_kinds,
+    count_recurring,
+    date_kind,
+    has_words,
+    holds_lists,
+    is_too_varied,
+    text_kind,
+)
+from torchcb.data.schema import Schema, as_numbers
 
-MAX_CATEGORIES = 1000
 #: Means and deviations are summed over this many rows at a time, so the table is never copied.
 BLOCK_ROWS = 2**14
 #: In fewer rows than this, a real quantity may well run 1, 2, 3 and so on.
@@ -33,11 +53,17 @@ NUMBER_NAME = re.compile(r"#|key|serial|row.?num(ber)?|(.*[ _.-])?(idx|index|row
 
 @dataclass(eq=False)
 class Features:
-    """A table's rows in the form of `Schema.compact`, expanded as they are asked for."""
+    """A table's rows in the form of `Schema.compact` and `Schema.hashed`, expanded on demand."""
 
     schema: Schema
     numbers: np.ndarray
     hot: np.ndarray
+    hashed: list[HashedColumn] = field(default_factory=list)
+
+    @classmethod
+    def under(cls, schema: Schema, rows: Any) -> "Features":
+        """Raw rows, encoded as a schema says."""
+        return cls(schema, *schema.compact(rows), schema.hashed(rows))
 
     @classmethod
     def fit(
@@ -77,62 +103,155 @@ class Features:
         return cls(schema, numbers, hot)
 
     @classmethod
-    def from_columns(cls, columns: Sequence[Column], standardize: bool = True) -> "Features":
-        """Encode the columns that `parse_features` gave."""
-        if not columns:
-            raise ValueError(
-                "features: expected at least one column, got none; one that numbers the rows "
-                "counts only if it is listed in keep"
-            )
-        numbers = [column.values for column in columns if column.categories is None]
+    def from_columns(
+        cls, parsed: "Parsed", standardize: bool = True, tokens: bool = False, **fields: Any
+    ) -> "Features":
+        """Encode what `parse_features` gave, with tokens if it needs them or if told to.
+
+        `fields` are the schema's.
+        """
+        tokens = tokens or bool(parsed.kinds)
+        columns, kinds = parsed.with_tokens() if tokens else (parsed.columns, {})
+        if kinds.get(name := fields.get("name") or "") == "id":  # the name's own token says that
+            del kinds[name]
+        numbers = [column for column in columns if column.categories is None]
         texts = [column for column in columns if column.categories is not None]
-        matrix = side_by_side("features", numbers, len(columns[0].values))
-        names = [column.name for column in columns if column.categories is None]
-        return cls.fit(matrix, texts, standardize, names)
+        matrix = side_by_side("features", [column.values for column in numbers], parsed.rows)
+        dense = cls.fit(matrix, texts, standardize, [column.name for column in numbers])
+        schema = replace(dense.schema, tokens=tokens, kinds=kinds, **fields)
+        return cls(schema, dense.numbers, dense.hot, schema.hashed(parsed.cells))
 
     def __len__(self) -> int:
         return len(self.numbers)
 
-    def take(self, rows: np.ndarray, schema: Schema | None = None) -> Tensor:
-        """(B, size) features of these rows, by default with the scales that were fitted."""
+    def __getitem__(self, rows: Any) -> "Features":
+        hashed = [column[rows] for column in self.hashed]
+        return Features(self.schema, self.numbers[rows], self.hot[rows], hashed)
+
+    def side(self, rows: np.ndarray, schema: Schema | None = None) -> Side:
+        """The encoding of the (B,) rows, by default with the scales that were fitted."""
         numbers, hot = self.numbers.take(rows, axis=0), self.hot.take(rows, axis=0)
-        return (schema or self.schema).expand(numbers, hot)
+        return (schema or self.schema).expand_all(numbers, hot, [c[rows] for c in self.hashed])
+
+    def context(self, rows: np.ndarray, schema: Schema | None = None) -> Context:
+        """The context in which the (B,) rows offer all the schema's actions."""
+        return (schema or self.schema).offering(self.side(rows, schema))
+
+    def arrays(self) -> list[np.ndarray]:
+        """All that it holds, for a checksum."""
+        hashed = [(c.codes, c.bags.tokens, c.bags.values) for c in self.hashed]
+        return [self.numbers, self.hot, *chain.from_iterable(hashed)]
+
+
+@dataclass(eq=False)
+class Parsed:
+    """A table's features: `columns` of numbers and categories, and the `kinds` of the others.
+
+    Attributes:
+        fixed: The columns whose kind the user gave.
+    """
+
+    cells: Mapping[str, np.ndarray]
+    rows: int
+    columns: list[Column] = field(default_factory=list)
+    kinds: dict[str, str] = field(default_factory=dict)
+    fixed: Collection[str] = ()
+
+    def __bool__(self) -> bool:
+        return bool(self.columns or self.kinds)
+
+    def with_tokens(self) -> tuple[list[Column], dict[str, str]]:
+        """The columns and the kinds once there are tokens, which stand for every column.
+
+        Whole numbers that recur are then ids too, and only a few categories are one-hot encoded.
+        """
+        columns, kinds = [], dict(self.kinds)
+        for column in self.columns:
+            name, free = column.name, column.name not in self.fixed
+            if column.categories is not None:
+                kinds[name] = text_kind(column) if free else "id"
+            elif free and count_recurring(column):
+                kinds[name] = "id"
+            if not free or len(column.categories or ()) <= FEW_CATEGORIES:
+                columns.append(column)
+        return columns, kinds
 
 
 def parse_features(
-    columns: Mapping[str, np.ndarray], categorical: Sequence[str], keep: Sequence[str] = ()
-) -> list[Column]:
+    columns: Mapping[str, np.ndarray],
+    categorical: Sequence[str],
+    keep: Sequence[str] = (),
+    kinds: Mapping[str, str] | None = None,
+    rows: int = 0,
+) -> Parsed:
     """Parse each column. An empty one is left out, and so is an index or id that `keep` lacks."""
-    chosen, features = set(find_all(categorical, columns, "categorical")), []
-    kept = set(find_all(keep, columns, "keep"))
+    given = dict.fromkeys(find_all(categorical, columns, "categorical"), "category")
+    given |= check_kinds(kinds, list(columns))
+    kept = {*find_all(keep, columns, "keep"), *check_kinds(kinds, list(columns))}
+    parsed = Parsed(columns, max(map(len, columns.values()), default=rows), fixed=given)
     for name, cells in columns.items():
-        words = re.sub("(?<=[a-z])(?=[A-Z])", " ", name).strip().casefold()
-        named_id = ID_NAME.fullmatch(words) and name not in kept
-        is_id = named_id and not _has_fractions(read_numbers(cells))
-        # Ids may be too long for float64, and may mix numbers with words.
-        if is_id and _all_differ(parse(name, cells, categorical=cells.dtype.kind != "f")):
-            continue
-        column = parse(name, cells, name in chosen)
         # Beside a column1, a column0 is the first feature of a table that had no header.
-        is_index = INDEX_NAME.fullmatch(words) and not (name == "column0" and "column1" in columns)
-        if column.missing().all():
-            continue
-        if name not in kept and _numbers_the_rows(column, words, bool(is_index)):
-            continue
-        if is_id:
-            _refuse_ids_as_numbers(column)
-        _refuse_free_text(column)
-        _warn_of_a_sentinel(column)
-        if name not in chosen:
-            refuse_respellings(column)
-        features.append(column)
-    return features
+        headless = name == "column0" and "column1" in columns
+        feature = _feature(name, cells, given.get(name), name in kept, headless)
+        if isinstance(feature, Column):
+            parsed.columns.append(feature)
+        elif feature:
+            parsed.kinds[name] = feature
+    return parsed
+
+
+def _feature(
+    name: str, cells: np.ndarray, kind: str | None, kept: bool, headless: bool
+) -> Column | str | None:
+    """A column of numbers or of categories; the kind of its tokens; or None to leave it out."""
+    if kind == "number":
+        return Column(name, as_numbers(name, cells, required=False))
+    if kind == "date":
+        return date_kind(parse(name, cells, categorical=True)) or kind
+    if kind not in (None, "category"):
+        return kind
+    if holds_lists(cells):
+        return "list"
+    words = re.sub("(?<=[a-z])(?=[A-Z])", " ", name).strip().casefold()
+    numbers = read_numbers(cells)
+    is_id = ID_NAME.fullmatch(words) and not kept and not _has_fractions(numbers)
+    # Ids may be too long for float64, and may mix numbers with words.
+    column = parse(
+        name, cells, bool(kind or numbers is None or (is_id and cells.dtype.kind != "f"))
+    )
+    if column.missing().all() or (is_id and _all_differ(column)):
+        return None
+    if is_id and not kind:
+        # Two numbers, as in a 0/1 has_id, say no more than two categories would.
+        if numbers is not None and len(np.unique(column.values[~column.missing()])) > 2:
+            return "id"
+        column = column if numbers is None else Column(name, numbers, cells=cells)
+    if column.categories is not None and not kind:
+        if dates := date_kind(column):
+            return dates
+        if not (is_id and is_too_varied(column)) and text_kind(column) != "list":
+            refuse_near_numbers(column)
+    is_index = bool(INDEX_NAME.fullmatch(words)) and not headless
+    if not kept and _numbers_the_rows(column, words, is_index):
+        return None
+    if is_too_varied(column):
+        if (found := "id" if kind else text_kind(column)) != "id" or not _all_differ(column):
+            return found
+        return "text" if has_words(column) else "id" if kept else None
+    _warn_of_a_sentinel(column)
+    if not kind:
+        refuse_respellings(column)
+    return column
 
 
 def coded(options: Mapping[str, Any]) -> list[str]:
     """The columns that a table's or a log's options make categories."""
     schema = options.get("schema")
-    return [*as_list(options.get("categorical", ())), *(schema.categories if schema else ())]
+    kinds = check_kinds(options.get("kinds"), None)
+    named = [name for name, kind in kinds.items() if kind != "number"]
+    for known in filter(None, (schema, schema and schema.candidates)):
+        named += (name for name in known.columns if name not in known.numbers)
+    return [*as_list(options.get("categorical", ())), *named]
 
 
 def side_by_side(role: str, columns: Sequence[np.ndarray], rows: int) -> np.ndarray:
@@ -214,23 +333,6 @@ def _has_fractions(numbers: np.ndarray | None) -> bool:
 def _all_differ(column: Column) -> bool:
     values = np.sort(column.values[~column.missing()])
     return bool((values[1:] != values[:-1]).all())
-
-
-def _refuse_ids_as_numbers(column: Column) -> None:
-    """Two numbers, as in a 0/1 has_id, say no more than two categories would."""
-    given = ~column.missing()
-    if column.categories is None and len(np.unique(column.values[given])) > 2:
-        advice = "; drop the column, or list it as categorical"
-        column.refuse(given, "a quantity, not ids that recur", advice)
-
-
-def _refuse_free_text(column: Column) -> None:
-    count, rows = len(column.categories or ()), len(column.values)
-    if count > MAX_CATEGORIES or count > max(20, 0.9 * rows):
-        raise ValueError(
-            f"column {column.name!r}: {count:,} different texts in {rows:,} rows look like ids, "
-            f"names or free text, not like up to {MAX_CATEGORIES:,} categories; drop the column"
-        )
 
 
 def _warn_of_a_sentinel(column: Column) -> None:

@@ -3,40 +3,45 @@
 import hashlib
 import json
 from collections import Counter
-from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass, field, fields
 from functools import cached_property
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from torchcb.core import Context, Requests, Spec
 from torchcb.core.memory import check_memory
+from torchcb.core.tokens import FIELDS, number_token, token
 from torchcb.data.columns import (
     Column,
     as_array,
-    as_columns,
-    find_all,
-    is_named,
     parse,
     read_number,
     read_numbers,
     spelling,
 )
+from torchcb.data.contexts import CONTENT, Side, assemble, encode_requests, open_actions
+from torchcb.data.encoders import Encoder, Model
+from torchcb.data.frames import NUMBERS, named_columns
+from torchcb.data.hashed import HashedColumn
+from torchcb.data.tokens import joined
 
 TRUTHS = {"false": 0.0, "true": 1.0}
-#: The cells that NumPy reads as `as_numbers` does, and much faster.
-NUMBERS = {float, int, bool, type(None), np.float64, np.float32, np.int64}
+#: The fields that are stored, and count in the digest, only where they are in use.
+OPTIONAL = ("tokens", "kinds", "open", "candidates", "name", "encoder")
 
 
 @dataclass(frozen=True, repr=False)
 class Schema:
-    """How a table's rows become an agent's x, and what its actions are called.
+    """How raw rows become an agent's contexts, and what its actions are called.
 
-    The features are the numbers, with a missing one replaced by its column's mean; then a 0/1
+    The features, x, are the numbers, with a missing one replaced by its column's mean; then a 0/1
     flag for each column that had missing numbers; then a 0/1 for each category of each text.
-    A category that it has not seen gives all zeros. Every field is plain data.
+    A category that it has not seen gives all zeros. Where there are tokens, they stand for every
+    column: the numbers, and those that have a kind.
 
     Attributes:
         numbers: The names of the columns of numbers.
@@ -45,7 +50,13 @@ class Schema:
         gaps: The indices of those that had missing numbers.
         categories: The categories of each column of text.
         standardize: Whether numbers become z-scores, in float32.
-        actions: The actions' names.
+        actions: The actions' names, where each has a model of its own.
+        tokens: Whether rows have tokens.
+        kinds: The kind of each column that becomes tokens: "id", "list", "text" or "date".
+        open: Take any column as tokens, as its cells suggest, and any action.
+        candidates: For requests, the encoding of the candidates' columns.
+        name: In that encoding, the column that names a candidate, or "" if none does.
+        encoder: Turns texts into vectors.
     """
 
     numbers: list[str] = field(default_factory=list)
@@ -55,13 +66,44 @@ class Schema:
     categories: dict[str, list[str]] = field(default_factory=dict)
     standardize: bool = False
     actions: list[str] = field(default_factory=list)
+    tokens: bool = False
+    kinds: dict[str, str] = field(default_factory=dict)
+    open: bool = False
+    candidates: "Schema | None" = None
+    name: str | None = None
+    encoder: Encoder = field(default_factory=Encoder)
+
+    def __post_init__(self) -> None:
+        vars(self)["tokens"] |= self.open
+
+    @classmethod
+    def from_plain(cls, plain: dict[str, Any], encoder: Model = None) -> Self:
+        """What `plain` gave. `encoder` stands in for the one that it names."""
+        parts = plain | {"encoder": Encoder(encoder or plain.get("encoder"))}
+        if "candidates" in plain:
+            parts["candidates"] = cls.from_plain(plain["candidates"])
+        return cls(**parts)
+
+    def plain(self) -> dict[str, Any]:
+        """The fields as plain data. A user's own encoder is {"own": its name}."""
+        parts = {part.name: getattr(self, part.name) for part in fields(self)}
+        name = self.encoder.name
+        parts["encoder"] = {"own": name} if callable(self.encoder.model) else name
+        parts["candidates"] = self.candidates and self.candidates.plain()
+        return {
+            name: part for name, part in parts.items() if part or part == "" or name not in OPTIONAL
+        }
 
     def __repr__(self) -> str:
         return f"Schema(columns={self.columns}, actions={self.actions})"
 
     @property
     def columns(self) -> list[str]:
-        return [*self.numbers, *self.categories]
+        return list(
+            dict.fromkeys(
+                [*filter(None, [self.name]), *self.numbers, *self.categories, *self.kinds]
+            )
+        )
 
     @cached_property
     def size(self) -> int:
@@ -71,7 +113,7 @@ class Schema:
     @cached_property
     def digest(self) -> str:
         """A short text that differs if anything does, the order of the columns included."""
-        return hashlib.sha256(json.dumps(asdict(self)).encode()).hexdigest()[:16]
+        return hashlib.sha256(json.dumps(self.plain()).encode()).hexdigest()[:16]
 
     def encode(self, rows: Any) -> Tensor:
         """(B, size) features of raw rows. Columns go by name, and others are ignored.
@@ -81,7 +123,69 @@ class Schema:
                 columns; or a data frame.
                 Every row needs every column; a missing value is None.
         """
+        if self.tokens:
+            raise ValueError("rows: some columns become tokens, so pass the rows themselves to act")
         return self.expand(*self.compact(rows))
+
+    def spec(self, reward_range: tuple[float, float] | None = None) -> Spec:
+        """The shape of its contexts."""
+        of_actions = self.candidates.size if self.candidates else 0
+        actions = len(self.actions) or None
+        return Spec(self.size, actions, of_actions, reward_range, tokens=self.tokens)
+
+    def context(self, rows: Any) -> Context:
+        """The context of `Requests`; or of raw rows, as for `encode`, with all its actions."""
+        if isinstance(rows, Requests):
+            return encode_requests(self, rows)
+        return self.offering(self.side(rows))
+
+    def offering(self, rows: Side) -> Context:
+        """The context in which these rows offer all its actions."""
+        return assemble(self.encoder, rows, self._catalogue, None, None)
+
+    def catalogued(self, context: Context, mask: Tensor | None) -> Context:
+        """The same rows with its own actions, of which the (B, K) mask allows some."""
+        _, tokens, values, texts = self._catalogue
+        named = context.text is not None and any(texts)
+        parts = {"action_tokens": tokens, "action_token_values": values}
+        parts["action_text"] = self.encoder(texts) if named else None
+        shared = {
+            name: None if part is None else part.to(context.device).expand(len(context), -1, -1)
+            for name, part in parts.items()
+        }
+        return Context(**vars(context) | shared | {"mask": mask, "requests": None})
+
+    def side(self, rows: Any) -> Side:
+        """The features, tokens and texts of raw rows."""
+        return self.expand_all(*self.compact(rows), self.hashed(rows))
+
+    def hashed(self, rows: Any) -> list[HashedColumn]:
+        """The columns that become tokens, with the one that names a candidate first."""
+        kinds = ([(self.name, "name")] if self.name and self.tokens else []) + list(
+            self.kinds.items()
+        )
+        columns = named_columns(rows, [name for name, _ in kinds])[1] if kinds else []
+        return [HashedColumn.of(n, c, kind) for (n, kind), c in zip(kinds, columns, strict=True)]
+
+    def expand_all(self, numbers: np.ndarray, hot: np.ndarray, hashed: list[HashedColumn]) -> Side:
+        """`expand`, with the tokens and the texts of the same rows."""
+        if not self.tokens:
+            return Side(self.expand(numbers, hot) if self.size else None)
+        given = ~np.isnan(numbers)
+        ids = np.array(list(map(number_token, self.numbers)), np.int64) * given
+        bags = [*(c.bags.take(c.codes) for c in hashed), (ids, np.where(given, numbers, 0))]
+        tokens, values = (np.concatenate(part, 1) for part in zip(*bags, strict=True))
+        if self.name == "":  # a candidate that has no name is known by all its tokens
+            whole = (tokens + values.view(np.int64) * 31).sum(1, keepdims=True) * 0x2545F4914F6CDD1D
+            tokens = np.hstack([whole >> 16 << 16 | token(CONTENT, "") & FIELDS - 1, tokens])
+            values = np.pad(values, ((0, 0), (1, 0)), constant_values=1)
+        texts = [column.texts[column.codes] for column in hashed if column.texts is not None]
+        return Side(
+            self.expand(numbers, hot) if self.size else None,
+            torch.from_numpy(tokens),
+            torch.from_numpy(values),
+            list(map(joined, zip(*texts, strict=True))),
+        )
 
     def names(self, action: Any) -> list[str]:
         """The names of a decision's (B,) actions."""
@@ -92,7 +196,7 @@ class Schema:
 
         For an unseen category that is ~i, where i is the first feature of its column.
         """
-        size, columns = _columns(rows, self.columns)
+        size, columns = named_columns(rows, [*self.numbers, *self.categories] or self.columns)
         numbers = np.ascontiguousarray(self._numbers(columns[: len(self.numbers)], size).T)
         hot = np.empty((size, len(self.categories)), dtype=np.int32)
         for index, (name, (first, known)) in enumerate(self._places.items()):
@@ -143,6 +247,10 @@ class Schema:
         return numbers
 
     @cached_property
+    def _catalogue(self) -> Side:
+        return open_actions(self.actions, {}) if self.tokens and self.actions else Side()
+
+    @cached_property
     def _scales(self) -> tuple[np.ndarray, np.ndarray]:
         return np.array(self.mean), np.array(self.deviation)
 
@@ -176,51 +284,3 @@ def as_numbers(name: str, cells: np.ndarray, required: bool = True) -> np.ndarra
     wrong = ~np.isfinite(values) if required else np.isinf(values)
     Column(name, values, cells=cells).refuse(wrong, "a number")
     return values
-
-
-def _columns(rows: Any, names: list[str]) -> tuple[int, list[Any]]:
-    """The number of rows, and the named columns: as tuples if they came row by row."""
-    rows = _as_mapping(rows)
-    if isinstance(rows, Mapping):
-        rows = _needed(rows, names)
-        rows = [rows] if all(map(_is_cell, rows.values())) else rows
-    if isinstance(rows, list | tuple):
-        records = list(map(_as_mapping, rows))
-        if all(isinstance(row, Mapping) for row in records):
-            cells = (_cells(row, names, number) for number, row in enumerate(records, 1))
-            return len(rows), list(zip(*cells, strict=True)) or [()] * len(names)
-    table = as_columns(rows, "rows")
-    columns = [table[name] for name in find_all(names, table, "rows")]
-    if len(sizes := {cells.shape[:1] for cells in columns or table.values()}) != 1:
-        got = ", ".join(str(size[0]) if size else "a single value" for size in sorted(sizes))
-        raise ValueError(f"rows: expected columns of one length, got {got}")
-    return sizes.pop()[0], columns
-
-
-def _as_mapping(row: Any) -> Any:
-    """A Series or a named tuple as a dict, and anything else as it is."""
-    if is_named(row):
-        return row
-    if hasattr(row, "keys"):
-        return dict(row)
-    return row._asdict() if hasattr(row, "_asdict") else row
-
-
-def _needed(rows: Mapping[Any, Any], names: list[str]) -> Mapping[Any, Any]:
-    """Without the other keys, whose values say nothing of whether this is one row or many."""
-    keys = names
-    if not all(map(rows.__contains__, names)):
-        spelt = {str(key): key for key in rows}
-        keys = [spelt[name] for name in find_all(names, spelt, "rows")]
-    return {key: rows[key] for key in keys} or rows
-
-
-def _is_cell(value: Any) -> bool:
-    return type(value) in NUMBERS or as_array(value).ndim == 0
-
-
-def _cells(row: Mapping[Any, Any], names: list[str], number: int) -> list[Any]:
-    if not all(map(row.__contains__, names)):
-        row = {str(key): cell for key, cell in row.items()}
-        names = find_all(names, row, f"row {number}")
-    return [row[name] for name in names]

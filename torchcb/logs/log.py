@@ -224,7 +224,7 @@ class Log:
         part._table = {name: cells[chosen] for name, cells in self._table.items()}
         part._aside = {name: cells[chosen] for name, cells in self._aside.items()}
         if self._encoded:
-            part._compact = self._compact[0][chosen], self._compact[1][chosen]
+            part._features = self._features[chosen]
         return part
 
     @property
@@ -241,7 +241,7 @@ class Log:
         """What the logger saw, with the columns encoded."""
         x = self._x
         if self._encoded and self.schema:
-            x = self.schema.expand(self._compact[0].copy(), self._compact[1])
+            x = self._features.side(np.arange(len(self)), self.schema).x
         rounds = torch.arange(len(self), device="cpu")
         return Context(x, self.action_features, self.mask, rounds)
 
@@ -400,10 +400,10 @@ class Log:
     ) -> None:
         """Encode the columns with `schema`, or with one fitted to them."""
         if schema is not None and (schema.columns or self._table):
-            self._compact = schema.compact(self._aside | self._table)
+            self._features = Features.under(schema, self._aside | self._table)
         elif columns := parse_features(self._table, categorical, keep):
-            fitted = Features.from_columns(columns, standardize)
-            schema, self._compact = fitted.schema, (fitted.numbers, fitted.hot)
+            self._features = Features.from_columns(columns, standardize)
+            schema = self._features.schema
         else:
             schema, self._table, self._aside = Schema(), {}, self._aside | self._table
         self.schema = replace(schema, actions=self.action_names)

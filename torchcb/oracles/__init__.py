@@ -2,6 +2,7 @@
 
 from torchcb.oracles.base import Oracle
 from torchcb.oracles.blend import Blend
+from torchcb.oracles.hashed.hashed import Hashed
 from torchcb.oracles.kernel.kernel import Kernel
 from torchcb.oracles.linear.least_squares import LeastSquares
 from torchcb.oracles.linear.ridge import Ridge
@@ -14,6 +15,7 @@ from torchcb.oracles.neural.neural_linear import NeuralLinear
 __all__ = [
     "MLP",
     "Blend",
+    "Hashed",
     "Kernel",
     "LeastSquares",
     "Mixture",

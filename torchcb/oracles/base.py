@@ -68,6 +68,9 @@ class Oracle(Stateful):
         """The dtype in which agents give it floats. By default, that of its own."""
         return dtype_of(self)
 
+    def after_growth(self) -> None:
+        """Called once it has loaded the state of an oracle like it that had fewer actions."""
+
     def can_fail(self) -> bool:
         """Whether it may raise, or predict NaN, on rows that were checked."""
         return True
@@ -96,12 +99,17 @@ def dtype_of(module: nn.Module) -> torch.dtype:
     return next((t.dtype for t in tensors if t.is_floating_point()), torch.get_default_dtype())
 
 
-def require_scorable(name: str, spec: Spec) -> None:
-    """Refuse a problem on which a built-in oracle cannot give K scores."""
+def require_scorable(name: str, spec: Spec, tokens: bool = False) -> None:
+    """Refuse a problem that a built-in oracle cannot score. Only some read `tokens`."""
     check_spec(spec)
     if spec.coordinates:
         raise ValueError(f"spec: {name} cannot score a product context")
-    if spec.actions is None and not spec.action_features:
+    if spec.tokens and not tokens:
+        raise ValueError(
+            f"spec: {name} cannot read ids, lists, text or dates; use the default oracle or "
+            "Hashed, or make those columns numbers or categories (--kinds), or drop them"
+        )
+    if spec.actions is None and not (spec.action_features or spec.tokens):
         raise ValueError(f"spec: {name} needs actions or action_features, got neither")
 
 

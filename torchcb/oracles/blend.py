@@ -6,6 +6,7 @@ from torch import Tensor
 from torchcb.core import Context, Spec
 from torchcb.core.checks import check_count, check_number, check_seed
 from torchcb.oracles.base import Oracle, count_models, require_scorable
+from torchcb.oracles.hashed.hashed import Hashed
 from torchcb.oracles.kernel.kernel import MAX_CAPACITY, Kernel, kernel_bytes
 from torchcb.oracles.linear.scaled_ridge import ScaledRidge
 from torchcb.oracles.mixture import Mixture
@@ -44,7 +45,12 @@ class Blend(Mixture):
         seed: int = 0,
         half_life: float | None = None,
     ) -> None:
-        require_scorable("Blend", spec)
+        require_scorable("Blend", spec, tokens=True)
+        if spec.tokens:
+            super().__init__(spec, [Hashed(spec, half_life=half_life)], half_life=half_life)
+            self.capacity, self.hidden = capacity, tuple(hidden)
+            self.lr, self.replays, self.seed = lr, replays, check_seed(seed)
+            return
         columns = spec.size + spec.action_features
         oracles: list[Oracle] = []
         capacity = check_count("capacity", capacity)

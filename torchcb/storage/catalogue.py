@@ -4,8 +4,15 @@ from collections.abc import Callable
 from importlib import import_module
 from typing import Any
 
-PACKAGES = ("torchcb.agents", "torchcb.oracles", "torchcb.reduction", "torchcb.envs")
-BASES = ("RegressionAgent", "Simulation")
+PACKAGES: tuple[str, ...] = (
+    "torchcb.agents",
+    "torchcb.oracles",
+    "torchcb.reduction",
+    "torchcb.envs",
+)
+PACKAGES += ("torchcb.bandit",)
+#: No command builds these from a spec.
+BASES = ("RegressionAgent", "Simulation", "Bandit")
 
 
 def built_in(name: str) -> Callable[..., Any] | None:

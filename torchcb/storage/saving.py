@@ -3,7 +3,6 @@
 import glob
 import zipfile
 from contextlib import nullcontext
-from dataclasses import asdict
 from os import PathLike
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -68,6 +67,12 @@ def rebuild(
             f"pass one, as in torchcb.load(path, {keyword}=...)"
         )
 
+    schema = saved.get("schema", {})
+    encoder = own.pop("encoder", None) if schema.get("encoder") else None
+    if encoder is not None and "encoder" in recipe["settings"]:
+        gaps["encoder"], own["encoder"] = {"own": "encoder"}, encoder
+    elif encoder is None and isinstance(named := schema.get("encoder"), dict):
+        fill("encoder", named | {"module": False})
     agent = build(recipe | {"settings": recipe["settings"] | gaps}, fill)
     if unused := ["module"] * len(spare) + list(own):
         raise ValueError(
@@ -80,8 +85,8 @@ def rebuild(
         for name, tensor in agent.fences.state_dict(prefix="fences.").items():
             saved["state"].setdefault(name, tensor)
     agent.load_state_dict(saved["state"])
-    if "schema" in saved:
-        agent.schema = Schema(**saved["schema"])
+    if schema:
+        agent.schema = Schema.from_plain(schema, encoder)
     if seed is not None:
         agent.reseed(seed)
     return agent
@@ -95,7 +100,7 @@ def write(path: Path, agent: nn.Module, **more: Any) -> None:
             check_savable(agent)
             contents = {"format": FORMAT, "recipe": describe(agent), "state": agent.state_dict()}
             if isinstance(schema := getattr(agent, "schema", None), Schema):
-                contents["schema"] = asdict(schema)
+                contents["schema"] = schema.plain()
             _dump(contents | more, file)
         file.seek(0)
         if unsafe := torch.serialization.get_unsafe_globals_in_checkpoint(file):

@@ -213,7 +213,16 @@ class BanditModule(LightningModule, Stateful):
 
 def _refuse_other_layout(learned: Schema, given: Schema) -> None:
     """Each table fits its own encoding, and what an agent has learned holds only under one."""
-    for name in ("numbers", "gaps", "categories", "standardize", "actions", "mean", "deviation"):
+    for name in (
+        "numbers",
+        "gaps",
+        "categories",
+        "standardize",
+        "actions",
+        "mean",
+        "deviation",
+        "kinds",
+    ):
         then, now = (repr(getattr(schema, name)) for schema in (learned, given))
         if learned.columns and then != now:
             raise ValueError(

@@ -119,6 +119,10 @@ class Kernel(BuiltInOracle):
     def can_fail(self) -> bool:
         return False
 
+    def after_growth(self) -> None:
+        if self.rewards.count:  # the new actions need a metric
+            self._refit()
+
     def _refit(self) -> None:
         tried = [index for index, model in enumerate(self.models) if len(model.counts)]
         models = [self.models[index] for index in tried]

@@ -1,0 +1,152 @@
+"""Encode requests, which are raw rows and named actions, as contexts."""
+
+import json
+import re
+from collections.abc import Sequence
+from itertools import chain
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from torchcb.core import Context, Requests
+from torchcb.core.requests import Action, name_key, name_of
+from torchcb.core.tokens import token
+from torchcb.data.columns import as_text
+from torchcb.data.encoders import Encoder
+from torchcb.data.tokens import Bag, Bags, bag_of, joined, text_of
+
+if TYPE_CHECKING:
+    from torchcb.data.schema import Schema
+
+#: The field of an action's name. An action with no name is known by all its columns.
+NAME, CONTENT = "\0name", "\0content"
+
+
+class Side(NamedTuple):
+    """The encoding of (...) rows, or of (...) actions. `texts` is flat."""
+
+    x: Tensor | None = None
+    tokens: Tensor | None = None
+    values: Tensor | None = None
+    texts: Sequence[str] = ()
+
+
+def assemble(
+    encoder: Encoder, rows: Side, actions: Side, index: np.ndarray | None, mask: np.ndarray | None
+) -> Context:
+    """The context of B rows.
+
+    Args:
+        index: (B, K) which of the (n,) `actions` each round offers. With None, each offers them
+            all; or they come as (B, K).
+        mask: (B, K) False for padding.
+    """
+    size = len(next(part for part in (rows.x, rows.tokens, mask) if part is not None))
+
+    def offered(part: Tensor | None) -> Tensor | None:
+        if part is None or part.ndim == 3:
+            return part
+        return part.expand(size, *part.shape) if index is None else part[torch.from_numpy(index)]
+
+    context = Context(
+        rows.x,
+        offered(actions.x),
+        None if mask is None or (mask.all() and _shows_k(actions)) else torch.from_numpy(mask),
+        torch.arange(size, device="cpu"),
+        tokens=rows.tokens,
+        token_values=rows.values,
+        action_tokens=offered(actions.tokens),
+        action_token_values=offered(actions.values),
+    )
+    if any(rows.texts):
+        context.text = encoder(rows.texts)
+        if any(actions.texts) and actions.tokens is not None:
+            context.action_text = offered(
+                encoder(actions.texts).view(*actions.tokens.shape[:-1], -1)
+            )
+    return context
+
+
+def encode_requests(schema: "Schema", requests: Requests) -> Context:
+    """K follows each request's own list. A schema with a catalogue leaves the actions to that."""
+    if schema.candidates:
+        requests = _named_by(schema.candidates.name, requests)
+    offers = list({id(offer): offer for offer in requests.actions}.values())
+    sizes = np.array(list(map(len, requests.actions)))[:, None]
+    mask, index = np.arange(sizes.max()) < sizes, None
+    if len(offers) > 1:
+        ends = dict(zip(map(id, offers), np.cumsum(list(map(len, offers))).tolist(), strict=True))
+        starts = np.array([ends[id(offer)] for offer in requests.actions])[:, None] - sizes
+        index = starts + np.arange(sizes.max()) * mask
+    flat = list(chain.from_iterable(offers))
+    if schema.open:
+        rows = _open_side([_row(row, schema.kinds) for row in requests.rows], "rows")
+        actions = open_actions(flat, schema.kinds)
+    else:
+        rows, actions = schema.side(requests.rows), Side()
+        if of := schema.candidates:
+            actions = of.side([_with_column(action, of.name) for action in flat])
+    context = assemble(schema.encoder, rows, actions, index, mask)
+    context.requests = requests
+    return context
+
+
+def open_actions(actions: Sequence[Action], kinds: dict[str, str]) -> Side:
+    """The tokens and texts of (n,) actions, from their names and all their columns."""
+    encoded = []
+    for action in actions:
+        columns = dict(action) if isinstance(action, dict) else {"id": action}
+        name = columns.pop(key) if (key := name_key(columns)) else None
+        bag, text = _row(columns, kinds)
+        if name is None:
+            first = token(CONTENT, json.dumps(columns, sort_keys=True))
+        else:
+            first, text = token(NAME, as_text(name)), joined([in_words(name), text])
+        encoded.append(([(first, 1.0), *bag], text))
+    return _open_side(encoded, "actions")
+
+
+def in_words(name: Any) -> str:
+    """Such as "card arrival" for card_arrival or cardArrival. A number says nothing."""
+    if not isinstance(name, str) or name.isdecimal():
+        return ""
+    return re.sub(r"_|(?<=[a-z])(?=[A-Z])", " ", name).strip()
+
+
+def _row(row: dict[str, Any], kinds: dict[str, str]) -> tuple[Bag, str]:
+    bag: list[tuple[int, float]] = []
+    texts = []
+    for column, cell in row.items():
+        bag += bag_of(column, cell, kind := kinds.get(column))
+        if isinstance(cell, str | dict):
+            texts.append(text_of(column, cell, kind))
+    return bag, joined(texts)
+
+
+def _open_side(encoded: list[tuple[Bag, str]], place: str) -> Side:
+    bags, texts = zip(*encoded, strict=True)
+    tokens, values = Bags.of(bags, place).take(np.arange(len(bags)))
+    return Side(None, torch.from_numpy(tokens), torch.from_numpy(values), texts)
+
+
+def _shows_k(actions: Side) -> bool:
+    return actions.x is not None or actions.tokens is not None
+
+
+def _named_by(column: str | None, requests: Requests) -> Requests:
+    """Candidates that have no "id" or "name" take it from the column that named them in a table."""
+
+    def named(action: Action) -> Action:
+        lacks = isinstance(action, dict) and column in action and not name_key(action)
+        return {"id": action[column], **action} if lacks else action  # type: ignore[index,dict-item]
+
+    offers = {id(offer): offer for offer in requests.actions}
+    offers = {key: list(map(named, offer)) for key, offer in offers.items()}
+    return Requests(requests.rows, [offers[id(offer)] for offer in requests.actions])
+
+
+def _with_column(action: Action, column: str | None) -> dict[str, Any]:
+    columns = action if isinstance(action, dict) else {"id": action}
+    return {column: name_of(columns, 0), **columns} if column and name_key(columns) else columns

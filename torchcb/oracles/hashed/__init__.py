@@ -1,0 +1,1 @@
+"""The sparse model over tokens and their pairs."""
