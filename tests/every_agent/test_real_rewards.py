@@ -64,14 +64,14 @@ def test_without_clipping_it_costs_much():
     assert regret_after(raw, 1e4) > 5 * regret_after(clipped, 1e4)
 
 
-def share_of_the_last(agent, rounds, chances, prizes, arrival=0):
+def share_of_the_last(agent, rounds, chances, prizes, arrival=0, offset=0):
     """How much of the last 1,000 rounds goes to the last action, which joins at `arrival`."""
     stream, shares = generator(agent.seed, "offers"), []
     for start in range(0, rounds, 100):
         mask = [True] * (len(chances) - 1) + [start >= arrival]
         action = (decision := agent.act(torch.randn(100, 4, generator=stream), mask=mask)).action
         won = torch.bernoulli(torch.tensor(chances)[action], generator=stream)
-        agent.learn(decision, won * torch.tensor(prizes)[action])
+        agent.learn(decision, offset + won * torch.tensor(prizes)[action])
         shares.append((action == len(chances) - 1).double().mean().item())
     return np.mean(shares[-10:])
 
@@ -90,6 +90,18 @@ def test_an_action_whose_rare_jackpots_make_it_best_is_found(chance, prize, floo
 def test_every_oracle_tries_a_new_best_action(oracle):
     agent = SquareCB(oracle(SPEC))
     assert share_of_the_last(agent, 4000, [0.5, 0.6, 0.7, 0.9], [1] * 4, arrival=2000) > 0.5
+
+
+def test_a_new_action_is_tried_though_its_prediction_is_far_below_every_reward():
+    agent, chances = SquareCB(Averages(SPEC)), [0.5, 0.6, 0.7, 0.9]
+    assert share_of_the_last(agent, 4000, chances, [1] * 4, arrival=2000, offset=10) > 0.5
+
+
+def test_one_freak_among_clicks_cancels_no_ceiling():
+    agent = SquareCB(Ridge(SPEC))
+    for rewards in ([0, 1] * 50, [1e4] + [0] * 99):
+        agent.learn(agent.act(torch.ones(100, 4)), rewards)
+    assert (agent.rewards.high, agent.rewards.highs) == (2, 1 + 50 / 4)
 
 
 def test_a_ledger_logs_the_raw_reward(tmp_path):

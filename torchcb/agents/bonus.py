@@ -36,6 +36,7 @@ class Bonus(Float64):
     waiting: int
     queue: Tensor  # the `_plays` that wait
     of_counts: Tensor  # each slot's bonus
+    lowest: Tensor  # a span below the lowest reward. No prediction counts as lower.
 
     def __init__(self, spec: Spec | None, exact: bool) -> None:
         super().__init__()
@@ -45,6 +46,7 @@ class Bonus(Float64):
         self.register_number("waiting", 0)
         self.register_resizable("queue", torch.zeros(0, dtype=torch.float64))
         self.register_resizable("of_counts", torch.zeros(actions, dtype=torch.float64))
+        self.register_buffer("lowest", torch.tensor(-torch.inf, dtype=torch.float64))
 
     def from_counts(self, context: Context, actions: int) -> Tensor:
         """The part that needs no width: (K,), (1, K) or (B, K)."""
@@ -90,7 +92,8 @@ class Bonus(Float64):
         if self.exact and features is None:
             return action.unsqueeze(1)
         predictions = decision.extras.get("predictions")  # a log has none
-        surprise = reward - (reward if predictions is None else pick(predictions, action))
+        expected = reward if predictions is None else pick(predictions, action)
+        surprise = reward - expected.maximum(self.lowest)
         plays = torch.stack([action, surprise], 1)
         return plays if features is None else torch.cat([plays, pick(features, action)], 1)
 
@@ -118,6 +121,7 @@ class Bonus(Float64):
         if len(counts.keys):
             bonus[SLOTS] = 0
         self.of_counts = bonus
+        self.lowest = torch.where(rewards.span > 0, rewards.low - rewards.span, -torch.inf)
 
 
 def _sampled(context: Context, actions: int) -> Context:

@@ -100,7 +100,8 @@ class OptimisticAgent(RegressionAgent):
         """(B, K) scores plus the part of the bonus that needs no width."""
         if not self.optimism:
             return scores
-        return scores.add(self.bonus.from_counts(context, scores.shape[1]), alpha=self.optimism)
+        bonus = self.bonus.from_counts(context, scores.shape[1])
+        return scores.maximum(self.bonus.lowest).add(bonus, alpha=self.optimism)
 
     def update(self, decision: Decision, reward: Tensor) -> None:
         super().update(decision, reward)

@@ -13,6 +13,7 @@ from torchcb.envs.base import Environment, Outcome, Rounds, Simulation
 from torchcb.envs.corrupted import Corrupted
 from torchcb.envs.drifting import Drifting
 from torchcb.envs.hard import Trap, Wheel
+from torchcb.envs.news import News
 from torchcb.envs.product import Product
 from torchcb.envs.synthetic import Clicks, Linear, Nonlinear
 from torchcb.envs.table import Table
@@ -25,6 +26,7 @@ __all__ = [
     "FiniteContexts",
     "Linear",
     "Misspecified",
+    "News",
     "Nonlinear",
     "Outcome",
     "Product",

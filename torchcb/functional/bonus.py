@@ -22,4 +22,4 @@ def surprise_bonus(surprise: Tensor, played: Tensor, deviation: Tensor) -> Tenso
 
 def headroom(best: Tensor, high: Tensor, most: Tensor) -> Tensor:
     """What exploring could gain in a round: high - best prediction, from 0 to `most`."""
-    return (high - best).clamp_min(0).minimum(most)
+    return (high - best).clamp_min(0).clamp_max(most)

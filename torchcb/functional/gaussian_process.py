@@ -9,7 +9,7 @@ from torch import Tensor
 
 
 def matern(a: Tensor, b: Tensor, norms: Tensor | None = None) -> Tensor:
-    """The Matern-3/2 kernel (1 + r) exp(-r), r = sqrt(3) |a - b|. See `squared_distances`."""
+    """The Matern-3/2 kernel (1 + r) exp(-r), r = sqrt(3) |a - b|, for each pair of rows."""
     r = squared_distances(a, b, norms, times=3).sqrt_()
     decay = (-r).exp_()
     return decay.addcmul(decay, r)

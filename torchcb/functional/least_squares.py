@@ -11,6 +11,7 @@ from torch import Tensor
 def solve(sums: Tensor, penalties: Tensor, jitter: float = 0.0) -> tuple[Tensor, Tensor, Tensor]:
     """The root, the solution and log det(V / penalties), in d^3 steps; NaN if V is singular.
 
+    `sums` (..., d, d + T) is sum x x' beside sum x y', and V is the first plus the `penalties`.
     V's diagonal grows by the fraction `jitter`: a penalty that no column's unit affects.
     """
     gram, moment = sums.tensor_split([sums.shape[-2]], -1)

@@ -26,7 +26,7 @@ def inverse_gap_weighting(
     `gamma` is finite and not negative: one number, or one for each row.
     """
     K, gap = count_allowed(scores, mask), gaps(scores, mask)
-    gamma = gamma.unsqueeze(-1) if isinstance(gamma, Tensor) else gamma
+    gamma = gamma.unsqueeze(-1) if isinstance(gamma, Tensor) and gamma.ndim < gap.ndim else gamma
     probs = allowed_only(1.0 / (K + gamma * gap), mask)
     best, rest = 1.0 - gap.sign(), 1.0 - probs.sum(-1, keepdim=True)
     return probs + best * (rest / best.sum(-1, keepdim=True))

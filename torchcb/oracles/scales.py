@@ -32,7 +32,7 @@ class RewardScale(Float64):
         deviation: 0 until two rewards differ.
         gain: 1 / deviation, or 0 likewise.
         span: The length of the range.
-        highs: How many rewards were as high as `high`.
+        highs: How many rewards were as high as `high`. Those at a former high count a quarter.
     """
 
     count: int
@@ -117,7 +117,8 @@ class RewardScale(Float64):
     def _set(
         self, count: int, mean: Tensor, variance: Tensor, low: Tensor, high: Tensor, new: Tensor
     ) -> None:
-        self.highs = (new == high).sum() + self.highs * (self.high == high)
+        kept = torch.where(self.high == high, 1, (self.span > 0) / 4)
+        self.highs = (new == high).sum() + self.highs * kept
         self.count, self.waiting, self.mean, self.deviation = count, 0, mean, variance.sqrt()
         self.low, self.high, self.span = low, high, high - low
         self.gain = self.deviation.reciprocal().nan_to_num(0, 0)
