@@ -17,7 +17,7 @@ class ActionCounts(Float64):
     """Counts in a slot for each action: its index, or with features, one that their hash picks.
 
     Attributes:
-        offered: The sum of 1 / K^2 over the rounds that allowed the action.
+        offered: The sum of 1 / (K N) over the rounds that allowed it among K, of N in circulation.
         played: The number of its rewards.
     """
 
@@ -41,6 +41,10 @@ class ActionCounts(Float64):
     def surprise(self) -> Tensor:
         """Each action's mean of reward - prediction. Its play number n has the weight n^2."""
         return self.surprises / self.weights.clamp_min(1)
+
+    def count_live(self) -> Tensor:
+        """How many actions with features keep coming back."""
+        return (self.expiry > self.rounds).sum().double()
 
     def slots(self, keys: Tensor) -> Tensor:
         """Each key's slot, or `SLOTS` if it has none."""

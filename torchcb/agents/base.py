@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from torchcb.agents.catalogue import CatalogueView, new_names, with_more_actions
+from torchcb.agents.explanation import explanation
 from torchcb.agents.fences import Fences
 from torchcb.agents.sketch import RowSketch
 from torchcb.core import Context, Decision, Requests, Spec, Stateful, generator, pick, seeded
@@ -144,6 +145,23 @@ class Agent(Stateful):
             return self._ask(context, lambda agent, own: {"probs": agent._floored_policy(own)})[
                 "probs"
             ]
+
+    def explain(
+        self, x: Any = None, action_features: Any = None, mask: Any = None, *, actions: Any = None
+    ) -> list[dict[Any, dict[str, Any]]]:
+        """Why it would play as it does: for each row, each action's figures under its name.
+
+        Those are its "probability" and, where the agent has them, its "prediction", "width" and
+        "bonus", and the "columns" that add most to a linear model's prediction. Changes no state.
+        """
+        with self._turn(), self._modes("act"):
+            context = self.as_context(x, action_features, mask, actions=actions)
+            figures = self._ask(context, lambda agent, own: agent.figures(own))
+            return explanation(context, figures, self.schema)
+
+    def figures(self, context: Context) -> dict[str, Tensor]:
+        """The (B, K) tensors that `explain` reports, by name."""
+        return {"probability": self._floored_policy(context)}
 
     def learn(self, decision: Decision, reward: Any) -> None:
         """Learn from the (B,) rewards of any earlier decision."""

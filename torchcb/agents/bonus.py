@@ -21,6 +21,7 @@ class Bonus(Float64):
         spec: The problem's shape, if it is known.
         exact: The oracle is fitted in closed form. With a model for each action it then underrates
             none for long, and surprises are not counted.
+        count_weight: The weight of the count term.
     """
 
     #: The count term's noise, in the rewards' deviations.
@@ -38,8 +39,9 @@ class Bonus(Float64):
     of_counts: Tensor  # each slot's bonus
     lowest: Tensor  # a span below the lowest reward. No prediction counts as lower.
 
-    def __init__(self, spec: Spec | None, exact: bool) -> None:
+    def __init__(self, spec: Spec | None, exact: bool, count_weight: float = 1.0) -> None:
         super().__init__()
+        self.count_weight = count_weight
         self.bounded, self.exact = bool(spec and spec.reward_range), exact
         actions = (spec and not spec.action_features and spec.actions) or 0
         self.counts, self.indexed = ActionCounts(actions), bool(actions)
@@ -105,6 +107,7 @@ class Bonus(Float64):
             slots = plays[:, 0].long()
         else:
             keys = action_keys(_unshared(features))
+            offers *= actions / counts.count_live().clamp_min(actions)
             counts.offer_keyed(keys.flatten(), offers.sum_to_size(keys.shape).flatten())
             slots = counts.slots(action_keys(plays[:, 2:]))
         counts.play(slots, plays[:, 1] if plays.shape[1] > 1 else None)
@@ -115,7 +118,7 @@ class Bonus(Float64):
         if not self.bounded:  # a highest reward that recurs is taken for a ceiling
             reach = reach + self.unbounded / actions * (rewards.highs < 2).double()
         noise, reach = self.noise * deviation, reach * rewards.span
-        bonus = count_bonus(counts.offered, counts.played, noise, reach)
+        bonus = self.count_weight * count_bonus(counts.offered, counts.played, noise, reach)
         if self.queue.shape[1] > 1:
             bonus += self.surprise * surprise_bonus(counts.surprise, counts.played, deviation)
         if len(counts.keys):

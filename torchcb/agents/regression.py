@@ -58,6 +58,19 @@ class RegressionAgent(Agent):
         self.rewards.add(reward, decision.context.round)
         return None
 
+    def figures(self, context: Context) -> dict[str, Tensor]:
+        extras = self.weigh(context)[1]
+        figures = {"prediction": (predictions := extras["predictions"])}
+        if self.oracle.offers("width"):
+            figures["width"] = self.width(context)
+        figures["bonus"] = extras.get("scores", predictions) - predictions
+        figures |= super().figures(context)
+        if self.oracle.offers("contributions"):
+            figures["of_rows"], figures["of_actions"] = adapter.ask(
+                self.oracle, "contributions", context
+            )
+        return figures
+
     def predictions(self, context: Context, oracle: Oracle | None = None) -> Tensor:
         """The (B, K) means of its oracle, or of another: float64, finite, and 0 where masked."""
         return adapter.predict(self.oracle if oracle is None else oracle, context, self.spec)
@@ -79,7 +92,7 @@ class OptimisticAgent(RegressionAgent):
         self, oracle: Oracle, floor: float = 0.0, spec: Spec | None = None, seed: int = 0
     ) -> None:
         super().__init__(oracle, floor, spec, seed)
-        self.bonus = Bonus(self.spec, exact=not adapter.can_fail(oracle))
+        self.bonus = Bonus(self.spec, not adapter.can_fail(oracle), oracle.count_weight)
 
     def weigh(self, context: Context) -> tuple[Tensor, dict[str, Tensor]]:
         extras = self.score(context)

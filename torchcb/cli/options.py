@@ -6,7 +6,7 @@ from difflib import get_close_matches
 from typing import Any
 
 OPENML = "openml:"
-COLUMN_LISTS = ("rewards", "drop", "keep", "categorical")
+COLUMN_LISTS = ("rewards", "drop", "keep", "categorical", "kinds")
 #: The options that jsonargparse adds or that need it. A class's own options follow a dot.
 OTHERS = ("--config", "--print_config", "--env", "--agent", "--oracle")
 
@@ -37,13 +37,24 @@ def add_table_options(parser: ArgumentParser, **data: Any) -> None:
         help="of a CSV file: utf-8 by default, or cp1252, ...",
     )
     for name, purpose in (
-        ("rewards", "instead of a label, each action's column of rewards"),
+        ("rewards", "instead of a label, each action's column of rewards; with --group, the one"),
         ("drop", "columns to leave out"),
         ("keep", "columns that are features, though they look like an index or an id"),
         ("categorical", "columns whose numbers stand for categories"),
     ):
         add(f"--{name}", nargs="*", type=str, default=[], metavar="COLUMN", help=purpose)
+    kinds = "what a column holds: number, category, id, list, text, date or date:FORMAT"
+    add("--kinds", nargs="*", type=str, default=[], metavar="COLUMN=KIND", help=kinds)
+    add("--group", type=str, metavar="COLUMN", help="with a row for each candidate, its request")
+    add("--encoder", type=str, metavar="MODEL", help="a sentence-transformers model, for text")
     add("--passes", type=int, default=1, metavar="N", help="how many times each row is played")
+
+
+def read_kinds(pairs: list[str]) -> dict[str, str]:
+    """What --kinds was given."""
+    if odd := [pair for pair in pairs if "=" not in pair]:
+        raise ValueError(f"--kinds: expected COLUMN=KIND, such as user=id, got {odd[0]!r}")
+    return dict(pair.rsplit("=", 1) for pair in pairs)
 
 
 def refuse_unknown(arguments: list[str]) -> None:

@@ -17,7 +17,8 @@ from torchcb import oracles
 from torchcb.agents import Agent, SquareCB
 from torchcb.cli.components import PlainHelp, add_component, class_name, maker_of, parse_or_explain
 from torchcb.cli.configs import with_configs_read
-from torchcb.cli.options import COLUMN_LISTS, OPENML, add_run_options, add_table_options
+from torchcb.cli.describing import describe
+from torchcb.cli.options import COLUMN_LISTS, OPENML, add_run_options, add_table_options, read_kinds
 from torchcb.core.checks import check_seed
 from torchcb.data.columns import counted
 from torchcb.data.text import UTF8
@@ -153,7 +154,8 @@ def agent_of(options: Namespace) -> partial:
 
 def problem_of(options: Namespace) -> Table | partial:
     """A table, or the maker of a simulation."""
-    columns = {name: options[name] for name in ("label", *COLUMN_LISTS)}
+    columns = {name: options[name] for name in ("label", "group", "encoder", *COLUMN_LISTS)}
+    columns["kinds"] = read_kinds(options.kinds)
     table = {"passes": options.passes, "seed": options.seed}
     if options.env and (options.data or options.passes != 1):
         raise ValueError("--env: expected a simulation or a table's options, got both")
@@ -174,24 +176,6 @@ def problem_name(options: Namespace) -> str:
     if options.data:
         return Path(options.data.replace(OPENML, "openml")).name.split(".")[0]
     return options.env.class_path.rpartition(".")[2] if options.env else "digits"
-
-
-def describe(env: Environment, rounds: int) -> str:
-    """What is about to be played, so that a misread table shows at once."""
-
-    def some(names: list[str]) -> str:
-        return ", ".join(names if len(names) <= 12 else [*names[:8], "...", *names[-3:]])
-
-    playing = f"Playing {counted(rounds, 'round')} of"
-    if env.schema is None:
-        return f"{playing} {type(env).__name__}."
-    schema = env.schema
-    texts = [f"{name} ({counted(len(of), 'value')})" for name, of in schema.categories.items()]
-    parts = {"number": schema.numbers, "text": texts, "action": schema.actions}
-    lines = [f"  {counted(len(of), kind)}: {some(of)}" for kind, of in parts.items() if of]
-    if isinstance(env, Table) and env.left_out:
-        lines.append(f"  left out, as empty or an index (see --keep): {some(env.left_out)}")
-    return "\n".join([f"{playing} a table with", *lines])
 
 
 def tensorboard_line(out: Path) -> str:

@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 from itertools import chain
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -12,10 +13,10 @@ from torch import Tensor
 
 from torchcb.core import Context, Requests
 from torchcb.core.requests import Action, name_key, name_of
-from torchcb.core.tokens import token
+from torchcb.core.tokens import FIELDS, token
 from torchcb.data.columns import as_text
 from torchcb.data.encoders import Encoder
-from torchcb.data.tokens import Bag, Bags, bag_of, joined, text_of
+from torchcb.data.tokens import DATE_PARTS, Bag, Bags, bag_of, joined, text_of
 
 if TYPE_CHECKING:
     from torchcb.data.schema import Schema
@@ -106,6 +107,22 @@ def open_actions(actions: Sequence[Action], kinds: dict[str, str]) -> Side:
             first, text = token(NAME, as_text(name)), joined([in_words(name), text])
         encoded.append(([(first, 1.0), *bag], text))
     return _open_side(encoded, "actions")
+
+
+def columns_of_tokens(schema: "Schema", tokens: Tensor, requests: Requests | None) -> list[str]:
+    """Tokens are traced by their fields. An action's name is the column "action"."""
+    names = {*schema.columns, *(schema.candidates or schema).columns}
+    fields = {
+        field: name for name in names for field in (name, *(f"{name}.{p}" for p in DATE_PARTS))
+    }
+    columns = {token(field, "") % FIELDS: name for field, name in fields.items()}
+    columns |= {token(field, "") % FIELDS: "action" for field in (NAME, CONTENT)}
+    for row in chain(requests.rows, *requests.actions) if requests else ():
+        for name, cell in row.items() if isinstance(row, dict) else ():
+            with suppress(ValueError):  # in a column that the schema ignores
+                bag = bag_of(name, cell, schema.kinds.get(name))
+                columns |= {each % FIELDS: name for each, _ in bag}
+    return [columns.get(each % FIELDS, "other") for each in tokens.tolist()]
 
 
 def in_words(name: Any) -> str:

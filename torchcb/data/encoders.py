@@ -15,7 +15,7 @@ from torchcb.core.checks import as_tensor, check_finite, check_shape
 from torchcb.data.tokens import WORD
 
 #: The length of a vector of n-grams, and how many of a text's characters go into it.
-DIMENSIONS, CHARACTERS = 2048, 2000
+DIMENSIONS, CHARACTERS = 1024, 2000
 CACHE_BYTES = 2**27
 Model = str | PathLike[str] | Callable[[list[str]], Any] | None
 

@@ -33,7 +33,9 @@ def check_kinds(kinds: Mapping[str, str] | None, names: list[str] | None) -> dic
 
 def holds_lists(cells: np.ndarray) -> bool:
     nested = list, tuple, set, dict, np.ndarray
-    return cells.dtype == object and any(issubclass(k, nested) for k in set(map(type, cells.tolist())))
+    return cells.dtype == object and any(
+        issubclass(k, nested) for k in set(map(type, cells.tolist()))
+    )
 
 
 def date_kind(column: Column) -> str | None:

@@ -23,7 +23,14 @@ from torchcb.data.columns import (
     read_numbers,
     spelling,
 )
-from torchcb.data.contexts import CONTENT, Side, assemble, encode_requests, open_actions
+from torchcb.data.contexts import (
+    CONTENT,
+    Side,
+    assemble,
+    columns_of_tokens,
+    encode_requests,
+    open_actions,
+)
 from torchcb.data.encoders import Encoder, Model
 from torchcb.data.frames import NUMBERS, named_columns
 from torchcb.data.hashed import HashedColumn
@@ -186,6 +193,15 @@ class Schema:
             torch.from_numpy(values),
             list(map(joined, zip(*texts, strict=True))),
         )
+
+    def feature_columns(self) -> list[str]:
+        """The column that each feature of x comes from."""
+        hot = [name for name, values in self.categories.items() for _ in values]
+        return [*self.numbers, *(self.numbers[index] for index in self.gaps), *hot]
+
+    def token_columns(self, tokens: Tensor, requests: Requests | None) -> list[str]:
+        """The column that each of (n,) tokens of these requests comes from."""
+        return columns_of_tokens(self, tokens, requests)
 
     def names(self, action: Any) -> list[str]:
         """The names of a decision's (B,) actions."""

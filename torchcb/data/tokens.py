@@ -28,6 +28,7 @@ SENTENCE = re.compile(rf"[^\W\d]\S*\s+\S+\s+\S|[{UNSPACED}]{{5}}")
 TEXT_NAME = re.compile(
     r"(.*[ _.-])?(text|query|prompt|message|question|title|subject|description|body|comment)", re.I
 )
+DATE_PARTS = ("weekday", "weekend", "month", "year", "day", "hour", "quarter of the day")
 ISO_DATE = re.compile(r"\d{4}-\d\d-\d\d([T ]\d\d:\d\d.*)?")
 
 
@@ -121,11 +122,9 @@ _of_short_value = lru_cache(2**16, typed=True)(_of_value)
 
 def _of_date(column: str, date: datetime, timed: bool) -> Bag:
     """The parts are those that were written, in whatever time zone that was."""
-    parts = {"weekday": date.weekday(), "weekend": date.weekday() > 4, "month": date.month}
-    parts |= {"year": date.year, "day": date.toordinal()}
-    if timed:
-        parts |= {"hour": date.hour, "quarter of the day": date.hour // 6}
-    return [(token(f"{column}.{name}", str(part)), 1.0) for name, part in parts.items()]
+    parts = date.weekday(), date.weekday() > 4, date.month, date.year, date.toordinal()
+    named = zip(DATE_PARTS, (*parts, date.hour, date.hour // 6) if timed else parts, strict=False)
+    return [(token(f"{column}.{name}", str(part)), 1.0) for name, part in named]
 
 
 def _of_list(column: str, entries: list[Any]) -> Bag:

@@ -21,9 +21,14 @@ def kalman_step(
     return mean + (gains * innovation).sum(-2), variance - gains.square().sum(-2)
 
 
-def moderated_sigmoid(mean: Tensor, variance: Tensor) -> Tensor:
-    """About the mean of sigmoid(z) for a Gaussian z (MacKay, 1992)."""
-    return (mean / (1 + math.pi / 8 * variance).sqrt()).sigmoid()
+def moderated_sigmoid(mean: Tensor, variance: Tensor) -> tuple[Tensor, Tensor]:
+    """About the mean of sigmoid(z) for a Gaussian z (MacKay, 1992), and its slope in z's mean.
+
+    p = sigmoid(kappa mean),  slope = kappa p (1 - p),  kappa = 1 / sqrt(1 + pi variance / 8)
+    """
+    kappa = (1 + math.pi / 8 * variance).rsqrt()
+    p = (kappa * mean).sigmoid()
+    return p, kappa * p * (1 - p)
 
 
 def evidence_variance(squares: Tensor, determined: Tensor, guess: Tensor, weight: float) -> Tensor:

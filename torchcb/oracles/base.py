@@ -19,6 +19,8 @@ class Oracle(Stateful):
 
     #: The weight of its width in an agent's bonus. With 0, the bonus never asks for the width.
     width_weight = 0.6
+    #: The weight of the bonus's count term. A width that knows each action's plays needs little.
+    count_weight = 1.0
     #: The rounds in which it forgets half of a row, if it does. An agent's scales then forget too.
     half_life: float | None = None
     #: The constant of SquareCB's adaptive gamma. A width that explores well allows a larger one.
@@ -49,6 +51,11 @@ class Oracle(Stateful):
         """`forward` for one action a row, (B,). Override it where that saves work."""
         return pick(self(context), action)
 
+    def contributions(self, context: Context) -> tuple[Tensor, Tensor]:
+        """Optional: what each column of x adds to each action's prediction, (B, K, d), and each of
+        the action's features, (B, K, d'). With tokens, what each of those adds."""
+        raise NotImplementedError(f"{type(self).__name__} has no contributions")
+
     def regret_bound(self, horizon: int) -> float:
         """Optional: its square-loss regret over `horizon` rounds, for rewards in [0, 1]."""
         raise NotImplementedError(f"{type(self).__name__} has no regret bound")
@@ -67,6 +74,10 @@ class Oracle(Stateful):
     def input_dtype(self) -> torch.dtype:
         """The dtype in which agents give it floats. By default, that of its own."""
         return dtype_of(self)
+
+    def applies(self, context: Context) -> Tensor | None:
+        """(B,) False for rounds that it has nothing to say about. None if it has for all."""
+        return None
 
     def after_growth(self) -> None:
         """Called once it has loaded the state of an oracle like it that had fewer actions."""

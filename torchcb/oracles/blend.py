@@ -1,5 +1,7 @@
 """The default oracle."""
 
+from dataclasses import replace
+
 import torch
 from torch import Tensor
 
@@ -7,7 +9,9 @@ from torchcb.core import Context, Spec
 from torchcb.core.checks import check_count, check_number, check_seed
 from torchcb.oracles.base import Oracle, count_models, require_scorable
 from torchcb.oracles.hashed.hashed import Hashed
+from torchcb.oracles.kernel.columns import TokenKernel
 from torchcb.oracles.kernel.kernel import MAX_CAPACITY, Kernel, kernel_bytes
+from torchcb.oracles.kernel.text import TextKernel
 from torchcb.oracles.linear.scaled_ridge import ScaledRidge
 from torchcb.oracles.mixture import Mixture
 from torchcb.oracles.neural.mlp import MLP
@@ -18,10 +22,15 @@ MAX_LINEAR = 256
 MAX_BYTES = 2**32
 #: A column gets up to 4 cosines, and the network at most this many in all.
 MAX_COSINES = 128
+#: That of the kernel model without tokens, and that of the hashed model with them.
+HEAD_START = {False: 8.0, True: 0.0}
 
 
 class Blend(Mixture):
     """A `Mixture` of `Kernel`, `MLP` and `ScaledRidge`, or of those that suit the problem.
+
+    With tokens, `Hashed` takes the linear model's place, a kernel model of text joins, and those
+    that have clearly lost rest.
 
     Args:
         spec: The problem's shape.
@@ -46,15 +55,11 @@ class Blend(Mixture):
         half_life: float | None = None,
     ) -> None:
         require_scorable("Blend", spec, tokens=True)
-        if spec.tokens:
-            super().__init__(spec, [Hashed(spec, half_life=half_life)], half_life=half_life)
-            self.capacity, self.hidden = capacity, tuple(hidden)
-            self.lr, self.replays, self.seed = lr, replays, check_seed(seed)
-            return
-        columns = spec.size + spec.action_features
-        oracles: list[Oracle] = []
         capacity = check_count("capacity", capacity)
         check_number("capacity", capacity, high=MAX_CAPACITY)
+        oracles: list[Oracle] = []
+        whole, spec = spec, replace(spec, tokens=False)
+        columns = (spec.size + spec.action_features) * bool(spec.actions or spec.action_features)
         if columns and not half_life and kernel_bytes(spec, capacity) <= MAX_BYTES:
             oracles.append(Kernel(spec, capacity=capacity))
         if columns:
@@ -73,9 +78,17 @@ class Blend(Mixture):
             oracles.append(network)
         weights = (spec.size + 1) * (spec.action_features + 1)
         models = count_models(spec)
-        if not columns or (weights <= MAX_LINEAR and 16 * models * weights**2 <= MAX_BYTES):
+        fits = weights <= MAX_LINEAR and 16 * models * weights**2 <= MAX_BYTES
+        if not whole.tokens and (fits or not columns):
             oracles.append(ScaledRidge(spec, half_life=half_life))
-        super().__init__(spec, oracles, head_start=8.0, half_life=half_life)
+        if whole.tokens:
+            if not (columns or half_life):
+                oracles = [TokenKernel(whole, shared, capacity) for shared in (False, True)]
+            oracles = [Hashed(whole, half_life=half_life), *oracles, TextKernel(whole, half_life)]
+            self.count_weight, self.width_weight = Hashed.count_weight, Hashed.width_weight
+            self.suggested_gamma_scale = Hashed.suggested_gamma_scale
+        head_start = HEAD_START[whole.tokens]
+        super().__init__(whole, oracles, head_start, half_life, resting=whole.tokens)
         self.capacity, self.hidden = capacity, tuple(hidden)
         self.lr, self.replays, self.seed = lr, replays, check_seed(seed)
         if not self._with_width:  # the network is alone

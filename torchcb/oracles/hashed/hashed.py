@@ -20,10 +20,14 @@ from torchcb.oracles.hashed.table import WeightTable
 MAX_PAIRS, TILE = 2**22, 2**17
 #: At most this many rows are learned in one step, with at most this many rows times weights.
 STEP_ROWS, STEP_ENTRIES = 64, 2**20
-#: The priors are learned again when the rows have grown by this factor.
-GROWTH = 1.2
-#: The intercept's prior variance, and the number of weights that a group's first guess counts as.
-INTERCEPT, GUESS = 10.0, 1.0
+#: The priors are learned again when the rows have grown by this factor, in so many iterations.
+GROWTH, ITERATIONS = 1.2, 4
+#: What a pair's variance counts for in the width. It comes back less often than its action does.
+PAIRS_SHARE = 0.05
+#: The intercept's prior variance, and at first that of a round's other terms together.
+INTERCEPT, FIRST = 10.0, 3.0
+#: How many weights a group's guess counts as, and how many groups the first prior counts as.
+GUESS, ANCHOR = 1.0, 6.0
 
 
 class Hashed(BuiltInOracle, Float64):
@@ -39,6 +43,8 @@ class Hashed(BuiltInOracle, Float64):
         half_life: A weight's evidence counts half as much after so many rounds.
     """
 
+    width_weight, count_weight, suggested_gamma_scale = 1.0, 0.2, 300.0
+
     spec: Spec
     count: int
     due: float
@@ -46,6 +52,7 @@ class Hashed(BuiltInOracle, Float64):
     origin: float  # a reward is origin + unit * target
     unit: float  # 0 until two rewards differ
     noise: float  # with the linear link, the targets' residual variance; priors are relative to it
+    first_guess: float
     priors: Tensor
 
     def __init__(self, spec: Spec, bits: int = 22, half_life: float | None = None) -> None:
@@ -55,7 +62,15 @@ class Hashed(BuiltInOracle, Float64):
         check_number("bits", bits, high=30)
         self.table, self.scales = WeightTable(self.bits, self.half_life), NumberScales()
         self.register_buffer("priors", torch.ones(FIELDS))
-        numbers = {"count": 0, "due": 0.0, "logistic": 1, "origin": 0.0, "unit": 0.0, "noise": 1.0}
+        numbers = {
+            "count": 0,
+            "due": 0.0,
+            "logistic": 1,
+            "origin": 0.0,
+            "unit": 0.0,
+            "noise": 1.0,
+            "first_guess": 1.0,
+        }
         for name, value in numbers.items():
             self.register_number(name, value)
 
@@ -63,15 +78,16 @@ class Hashed(BuiltInOracle, Float64):
         return self.estimate(context)[0]
 
     def width(self, context: Context) -> Tensor:
-        """The posterior deviation of the mean reward."""
+        """The posterior deviation of the mean reward, with pairs counted at a twentieth."""
         return self.estimate(context)[1]
 
     def estimate(self, context: Context) -> tuple[Tensor, Tensor]:
         parts = self._scaled(*sides(context, self.spec))
         actions = parts[2].shape[1]
         tiles = [self._moments(pairs(*tile), len(tile[0]) * actions) for tile in _tiles(parts)]
-        means, slopes, variances = self._link(*joined(tiles, 1).double())
-        widths = slopes * (self.noise * variances).sqrt() * abs(self.unit)
+        sums, variances, own = joined(tiles, 1).double()
+        means, slopes = self._link(sums, variances)
+        widths = slopes * (self.noise * own.lerp(variances, PAIRS_SHARE)).sqrt() * abs(self.unit)
         return (self.origin + self.unit * means).view(-1, actions), widths.view(-1, actions)
 
     def contributions(self, context: Context) -> tuple[Tensor, Tensor]:
@@ -120,18 +136,17 @@ class Hashed(BuiltInOracle, Float64):
         return shift * variance, variance
 
     def _moments(self, found: Pairs, count: int) -> Tensor:
-        """(2, count) the mean and the variance of the sum for each round and action."""
+        """(3, count) each round and action's sum: its mean, its variance, and that of the action's
+        own weights."""
         (mean, variance), values = self._posterior(found.keys, found.groups), found.values
         ones = values.new_ones(values.shape[1])
-        rows = torch.stack([(mean * values) @ ones, (variance * values * values) @ ones], 1)
-        return rows.new_zeros(count, 2).index_put_((found.owner,), rows, accumulate=True).T
+        variance = variance * values.square()
+        rows = torch.stack([(mean * values) @ ones, variance @ ones, variance[:, 0]], 1)
+        return rows.new_zeros(count, 3).index_put_((found.owner,), rows, accumulate=True).T
 
-    def _link(self, mean: Tensor, variance: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """The targets' means, their slopes in the sums, and those sums' variances."""
-        if not self.logistic:
-            return mean, torch.ones_like(mean), variance
-        p = moderated_sigmoid(mean, variance)
-        return p, p * (1 - p), variance
+    def _link(self, mean: Tensor, variance: Tensor) -> tuple[Tensor, Tensor]:
+        """The targets' means, and their slopes in the sums."""
+        return moderated_sigmoid(mean, variance) if self.logistic else (mean, torch.ones_like(mean))
 
     def _step(self, found: Pairs, target: Tensor, rounds: Tensor) -> None:
         """One Newton step for all these rows together, so that they cannot overshoot."""
@@ -142,9 +157,11 @@ class Hashed(BuiltInOracle, Float64):
         features = target.new_zeros(len(target), len(keys))
         features.index_put_(places, found.values[present].double(), accumulate=True)
         mean, variance = (part.double() for part in self._posterior(keys, groups))
-        predicted, slope, spread = self._link(features @ mean, features.square() @ variance)
-        slope = slope.clamp_min(1e-4)
-        residual, noise = (target - predicted) / slope, 1 / slope
+        total, spread = features @ mean, features.square() @ variance
+        predicted, slope = self._link(total.clamp(-12, 12) if self.logistic else total, spread)
+        residual, noise = (target - predicted) / slope, torch.ones_like(target)
+        if self.logistic:  # the Gaussian row whose update has the same two moments
+            noise = predicted * (1 - predicted) / slope.square() - spread
         if self.half_life:  # a late reward is older than the table
             noise = noise * ((self.table.latest - rounds) / self.half_life).clamp_max(64).exp2()
         mean, variance = kalman_step(mean, variance, features, residual, noise)
@@ -152,8 +169,8 @@ class Hashed(BuiltInOracle, Float64):
         self.table.write(keys, groups, precision, mean / variance)
         self.count += len(target)
         if not self.logistic:
-            share = min(1, 3 * len(target) / min(self.count, 4 * (self.half_life or math.inf)))
-            latest = (residual.square() / (1 + spread)).mean().item()
+            memory = min(self.count / 2, 2 * (self.half_life or math.inf)) + 20
+            share, latest = min(1, len(target) / memory), residual.square().mean().item()
             self.noise = max(self.noise + share * (latest - self.noise), 1e-12)
 
     def _choose_link(self, reward: Tensor, parts: tuple[Tensor, ...]) -> bool:
@@ -166,7 +183,8 @@ class Hashed(BuiltInOracle, Float64):
                 return False
             self.unit = unit
             size = (1 + parts[1].square().sum(1)) * (1 + parts[3].square().sum((1, 2)))
-            self.priors.fill_(1 / size.mean())[0] = INTERCEPT
+            self.first_guess = FIRST / size.mean().item()
+            self.priors.fill_(self.first_guess)[0] = INTERCEPT
         if self.logistic and ((reward != self.origin) & (reward - self.origin != self.unit)).any():
             self._become_linear()
         return True
@@ -183,21 +201,28 @@ class Hashed(BuiltInOracle, Float64):
         self.origin += self.unit * (p - slope * intercept.item())
         self.table.rescale(1 / slope, 1)
         self.priors[1:] *= slope
+        self.first_guess *= slope
         self.logistic, self.noise = 0, slope
 
     def _learn_priors(self) -> None:
         groups, precision, shift = self.table.contents()
-        variance = 1 / (precision + 1 / self.priors[groups])
-        terms = torch.stack([(shift * variance).square() / self.noise, precision * variance], 1)
-        sums = terms.new_zeros(FIELDS, 2).index_put_((groups,), terms, accumulate=True)[1:]
-        squares, determined = sums.T
-        # The guess for any one group is what suits the groups as a whole.
-        known = determined / (determined + GUESS)
-        logs = self.priors[1:].log()
-        guess = ((known * logs).sum() + logs.median()) / (known.sum() + 1)
-        self.priors[1:] = evidence_variance(squares, determined, guess.exp(), GUESS).clamp(
-            1e-6, 1e3
-        )
+        used, group = groups.unique(return_inverse=True)
+        priors = self.priors[used].double()
+        for _ in range(ITERATIONS):
+            variance = 1 / (precision + 1 / priors[group])
+            terms = torch.stack([(shift * variance).square() / self.noise, precision * variance], 1)
+            sums = terms.new_zeros(len(used), 2).index_put_((group,), terms, accumulate=True)
+            squares, determined = sums.T
+            # The guess for any one group is what suits the groups as a whole.
+            known = determined / (determined + GUESS) * (used > 0)
+            guess = (
+                (known @ priors.log() + ANCHOR * math.log(self.first_guess))
+                / (known.sum() + ANCHOR)
+            ).exp()
+            priors = evidence_variance(squares, determined, guess, GUESS).clamp(1e-6, 1e3)
+        intercept = self.priors[0].item()
+        self.priors.fill_(guess)[used] = priors.float()
+        self.priors[0] = intercept
         self.due = self.count + min(max((GROWTH - 1) * self.count, 50), self.half_life or math.inf)
 
 

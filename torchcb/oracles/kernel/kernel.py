@@ -123,6 +123,37 @@ class Kernel(BuiltInOracle):
         if self.rewards.count:  # the new actions need a metric
             self._refit()
 
+    def widened(self, spec: Spec) -> "Kernel":
+        """One with these rows, for more actions and more columns, which were 0 so far."""
+        wider = Kernel(spec, self.noise, self.capacity).to(self._device)
+        wider.rewards, wider.due, wider.prior = self.rewards, self.due, self.prior
+        if not self.rewards.count:
+            return wider
+        more, known = spec.size - self.spec.size, self.spec.size + self.spec.action_features
+        places = torch.arange(known + 1, device=self._device)
+        places[self.spec.size :] += more
+        places[-1] = columns = spec.size + spec.action_features
+
+        def spread(rows: Tensor, width: int) -> Tensor:
+            return rows.new_zeros(len(rows), width).index_copy(1, places[: rows.shape[1]], rows)
+
+        wider.sample.add(spread(*self.sample[:], columns))
+        wider.ranks.fit(*wider.sample[:])
+        for old, new in zip(self.models, wider.models, strict=False):
+            new.rows, new.counts = spread(old.rows, columns + 1), old.counts
+            new.metric = spread(
+                old.metric.diag() if old.metric.ndim == 1 else old.metric.T, columns
+            ).T
+            new.refit(wider._embedding(new))
+        wider._refit()
+        return wider
+
+    def forget(self, actions: list[int]) -> None:
+        """Drop these actions' rows."""
+        for model in map(self.models.__getitem__, actions):
+            model.rows, model.counts, self._stacks = model.rows[:0], model.counts[:0], None
+            model.refit(self._embedding(model))
+
     def _refit(self) -> None:
         tried = [index for index, model in enumerate(self.models) if len(model.counts)]
         models = [self.models[index] for index in tried]

@@ -100,6 +100,23 @@ class Ridge(BuiltInOracle, Float64):
         if not self.textbook and rewards.count.bit_length() > before.bit_length():
             self._learn_penalty()
 
+    def contributions(self, context: Context) -> tuple[Tensor, Tensor]:
+        """Each weight times its column's distance from the mean. A product counts for both."""
+        (of_reward, of_one), (x, features) = self.fit.solution.unbind(2), self.columns(context)
+        weights, totals = (
+            of_reward - self.prior * of_one,
+            self.fit.sums[:, self.fit.features - 1].sum(0),
+        )
+        means = (totals / totals[-1].clamp_min(1e-300))[: self.fit.features].view(
+            self.spec.size + 1, -1
+        )
+        offsets = x - means[:-1, -1]
+        if features is None:
+            return (terms := offsets.unsqueeze(1) * weights[:, :-1]), terms[..., :0]
+        weights = weights.view(self.spec.size + 1, -1)
+        of_x = offsets.unsqueeze(1) * (_with_one(features) @ weights[:-1].T)
+        return of_x, (features - means[-1, :-1]) * (_with_one(x) @ weights[:, :-1]).unsqueeze(1)
+
     def observe_rows(self, context: Context, action: Tensor) -> None:
         """See rows before they are fitted. The first set the origin, which keeps sums precise."""
         if not (self.textbook or self.rewards.count):
