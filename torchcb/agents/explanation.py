@@ -15,7 +15,7 @@ COLUMNS = 5
 def explanation(
     context: Context, figures: dict[str, Tensor], schema: Any
 ) -> list[dict[Any, dict[str, Any]]]:
-    """What `Agent.explain` returns, from (B, K) figures and (B, K, n) "of_rows" and "of_actions"."""
+    """What `explain` returns, from (B, K) figures and (B, K, n) "of_rows" and "of_actions"."""
     size, actions = figures["probability"].shape
     values = {name: figure.tolist() for name, figure in figures.items()}
     terms = [values.pop(name, None) for name in ("of_rows", "of_actions")]

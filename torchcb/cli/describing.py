@@ -25,11 +25,11 @@ def describe(env: Environment, rounds: int) -> str:
 
 def _columns(schema: Schema) -> list[str]:
     texts = [f"{name} ({counted(len(of), 'value')})" for name, of in schema.categories.items()]
-    parts = {"number": schema.numbers, "text": texts} | {kind: [] for kind in KINDS.values()}
+    parts = {"number": schema.numbers, "text": texts}
     for name, kind in schema.kinds.items():
         kind, _, format = kind.partition(":")
         if name not in schema.categories or kind != "id":
-            parts[KINDS[kind]].append(f"{name} ({format})" if format else name)
+            parts.setdefault(KINDS[kind], []).append(f"{name} ({format})" if format else name)
     parts["action"] = schema.actions
     return [f"  {counted(len(of), kind)}: {_some(of)}" for kind, of in parts.items() if of]
 

@@ -28,7 +28,7 @@ Options = dict[str, Any]
 
 SHARED = ("rounds", "batch_size", "delay", "workers", "device", "ray")
 LISTS = ("agents", "oracle", "env", "data", *COLUMN_LISTS)
-TABLE = ("label", *COLUMN_LISTS, "passes", "encoding")
+TABLE = ("label", "group", "encoder", *COLUMN_LISTS, "passes", "encoding")
 #: The options that an entry of each kind may set.
 ALLOWED = {"settings": ("agent", "oracle"), "problems": ("env", "data", *TABLE)}
 

@@ -119,7 +119,7 @@ class Context:
                 raise ValueError("context: expected x, action_features or mask, got none of them")
             self.round = torch.arange(len(parts[0]), device=parts[0].device)
 
-    def tensors(self) -> dict[str, Tensor]:
+    def tensors(self) -> dict[str, Any]:
         """The parts that it has, by name, apart from `requests`."""
         return {n: part for n, part in vars(self).items() if part is not None and n != "requests"}
 

@@ -5,6 +5,7 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from decimal import Decimal
+from enum import Enum
 from typing import Any, Self
 
 import torch
@@ -114,9 +115,11 @@ def _unboxed(value: Any, place: str) -> Any:
         return float(value)
     if hasattr(value, "hex") and hasattr(value, "urn"):  # a UUID
         return str(value)
-    for base in (str, int, float):  # such as an Enum's member
+    if isinstance(value, Enum):
+        return value.value
+    for base in (str, int, float):
         if isinstance(value, base):
-            return base.__add__(value, base())  # type: ignore[arg-type]
+            return base(value)
     expected = "a number, a text, a date, a list or a dict"
     raise ValueError(f"{place}: expected {expected}, got {value!r:.60}")
 

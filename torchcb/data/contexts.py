@@ -96,7 +96,7 @@ def encode_requests(schema: "Schema", requests: Requests) -> Context:
 
 def open_actions(actions: Sequence[Action], kinds: dict[str, str]) -> Side:
     """The tokens and texts of (n,) actions, from their names and all their columns."""
-    encoded = []
+    encoded: list[tuple[Bag, str]] = []
     for action in actions:
         columns = dict(action) if isinstance(action, dict) else {"id": action}
         name = columns.pop(key) if (key := name_key(columns)) else None

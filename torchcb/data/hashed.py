@@ -9,7 +9,7 @@ from torchcb.core.requests import plain
 from torchcb.core.tokens import token
 from torchcb.data.columns import MISSING, as_text, factorise
 from torchcb.data.contexts import NAME, in_words
-from torchcb.data.tokens import Bags, bag_of, text_of
+from torchcb.data.tokens import Bag, Bags, bag_of, text_of
 
 
 @dataclass(eq=False)
@@ -24,7 +24,8 @@ class HashedColumn:
     def of(cls, name: str, cells: Any, kind: str) -> Self:
         """The kind "name" is that of the column which names the candidates."""
         codes, distinct = factorise(cells)
-        bags, texts = [], []
+        bags: list[Bag] = []
+        texts = []
         for code, cell in enumerate(distinct):
             try:
                 cell = plain(cell, f"column {name!r}")

@@ -13,9 +13,20 @@ from torchcb.data.tokens import KINDS, SENTENCE, kind_of, read_date
 MAX_CATEGORIES, FEW_CATEGORIES = 1000, 32
 #: So many different cells are looked at.
 SAMPLE = 2000
-DAYS = ("%Y/%m/%d", "%Y.%m.%d", "%Y-%m", "%d %b %Y", "%d %B %Y", "%b %d, %Y", "%B %d, %Y")
-DAYS += ("%d-%b-%Y", "%d-%b-%y", "%d.%m.%Y", "%d.%m.%y")
-DAYS += tuple(f"%{a}{s}%{b}{s}%{y}" for (a, b), s, y in product(("dm", "md"), "/-", "Yy"))
+DAYS = [
+    *("%Y/%m/%d", "%Y.%m.%d", "%Y-%m", "%d.%m.%Y", "%d.%m.%y", "%d-%b-%Y", "%d-%b-%y"),
+    *("%d %b %Y", "%d %B %Y", "%b %d, %Y", "%B %d, %Y"),
+    *(
+        "%d/%m/%Y",
+        "%m/%d/%Y",
+        "%d/%m/%y",
+        "%m/%d/%y",
+        "%d-%m-%Y",
+        "%m-%d-%Y",
+        "%d-%m-%y",
+        "%m-%d-%y",
+    ),
+]
 CLOCKS = ("", " %H:%M", " %H:%M:%S", " %I:%M %p", " %I:%M:%S %p")
 
 

@@ -4,7 +4,7 @@ import hashlib
 import json
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
 from typing import Any, Self
 
@@ -86,7 +86,7 @@ class Schema:
     @classmethod
     def from_plain(cls, plain: dict[str, Any], encoder: Model = None) -> Self:
         """What `plain` gave. `encoder` stands in for the one that it names."""
-        parts = plain | {"encoder": Encoder(encoder or plain.get("encoder"))}
+        parts: dict[str, Any] = plain | {"encoder": Encoder(encoder or plain.get("encoder"))}
         if "candidates" in plain:
             parts["candidates"] = cls.from_plain(plain["candidates"])
         return cls(**parts)
@@ -156,11 +156,11 @@ class Schema:
         named = context.text is not None and any(texts)
         parts = {"action_tokens": tokens, "action_token_values": values}
         parts["action_text"] = self.encoder(texts) if named else None
-        shared = {
+        shared: dict[str, Any] = {
             name: None if part is None else part.to(context.device).expand(len(context), -1, -1)
             for name, part in parts.items()
         }
-        return Context(**vars(context) | shared | {"mask": mask, "requests": None})
+        return replace(context, mask=mask, requests=None, **shared)
 
     def side(self, rows: Any) -> Side:
         """The features, tokens and texts of raw rows."""

@@ -1,7 +1,7 @@
 """The interface of an environment."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -123,10 +123,10 @@ class Simulation(Environment):
         ]
         parts = {
             name: _join([getattr(piece.context, name) for piece in pieces])
-            for name in vars(pieces[0].context)
+            for name in pieces[0].context.tensors()
         }
         return Rounds(
-            Context(**parts | {"round": torch.arange(start, stop, device="cpu")}),
+            replace(Context(**parts), round=torch.arange(start, stop, device="cpu")),
             _join([piece.rewards for piece in pieces]),
             _join([piece.means for piece in pieces]),
         )

@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import lru_cache
 from itertools import chain, groupby
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -39,7 +39,7 @@ def to_columns(decision: Decision) -> dict[str, Tensor]:
 
 def from_columns(columns: Mapping[str, Tensor]) -> Decision:
     """The decision that `to_columns` took apart."""
-    parts = dict(columns)
+    parts: dict[str, Any] = dict(columns)
     extras = {n.removeprefix(EXTRA): parts.pop(n) for n in columns if n.startswith(EXTRA)}
     action, propensity, probs = parts.pop("action"), parts.pop("propensity"), parts.pop("probs")
     return Decision(Context(**parts), action, propensity, probs, extras)

@@ -111,7 +111,7 @@ class TokenKernel(BuiltInOracle, Float64):
             self.kernel = self.kernel.widened(spec)
         if not self.shared:
             action = pick(self._places(context), action)
-            context, action, reward = (part[action > 0] for part in (context, action, reward))
+            context, action, reward = context[action > 0], action[action > 0], reward[action > 0]
         if len(reward):
             self.kernel.absorb(self._dense(context), action, reward)
 

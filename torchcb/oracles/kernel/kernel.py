@@ -137,7 +137,7 @@ class Kernel(BuiltInOracle):
         def spread(rows: Tensor, width: int) -> Tensor:
             return rows.new_zeros(len(rows), width).index_copy(1, places[: rows.shape[1]], rows)
 
-        wider.sample.add(spread(*self.sample[:], columns))
+        wider.sample.add(spread(self.sample[:][0], columns))
         wider.ranks.fit(*wider.sample[:])
         for old, new in zip(self.models, wider.models, strict=False):
             new.rows, new.counts = spread(old.rows, columns + 1), old.counts
