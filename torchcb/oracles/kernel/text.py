@@ -23,7 +23,10 @@ RATE = 1.5
 #: In an action's prototype, a text that paid in full weighs this much beside its name.
 EXAMPLE = 0.3
 #: A guess at the hints' coefficients, as shares of the rewards' span, and the rows it counts as.
-TREND, TREND_ROWS = (0.0, 0.0, 0.4), 10.0
+TREND, TREND_ROWS = (0.0, -0.1, 0.2, 0.0, 0.4), 10.0
+#: Names count while their coefficient is so many of the rewards' deviations or standard errors.
+#: Even a small one would keep sending a kind of text to the same wrong action.
+TRUSTED_DEVIATIONS, TRUSTED_ERRORS = 0.4, 6.0
 #: The noise, as a share of the prior variance. It is learned from this many rows on, whenever
 #: they have grown by this factor.
 LEAST_NOISE, MOST_NOISE, NOISE_ROWS, GROWTH = 0.1, 100.0, 200, 1.5
@@ -32,8 +35,8 @@ LEAST_NOISE, MOST_NOISE, NOISE_ROWS, GROWTH = 0.1, 100.0, 200, 1.5
 class TextKernel(BuiltInOracle, Float64):
     """A Gaussian process for each action, by its name, over the vectors of the rounds' texts.
 
-    Their mean is linear in two hints: how near the text is to those that the action was paid for,
-    with its name among them and without. The coefficients are learned, and so is the noise.
+    Their mean is linear in hints: how near the text is to those that the action was paid for, with
+    its name among them and without. The coefficients are learned, and so is the noise.
 
     Args:
         spec: The problem's shape, with tokens.
@@ -46,7 +49,7 @@ class TextKernel(BuiltInOracle, Float64):
     latest: float
     noise: float
     variance: float  # the processes' prior variance
-    trend: Tensor  # (3,) the coefficients of 1 and the two hints
+    trend: Tensor  # (5,) the hints' coefficients
 
     def __init__(self, spec: Spec, half_life: float | None = None) -> None:
         super().__init__(spec)
@@ -81,7 +84,7 @@ class TextKernel(BuiltInOracle, Float64):
     def estimate(self, context: Context) -> tuple[Tensor, Tensor]:
         slots = self._slots(context)
         means, variances = self._ask(context, slots, self._hints(context, slots))
-        return means, (variances * max(self.variance, 0)).sqrt()
+        return means, (variances * self.variance).sqrt()
 
     def played(self, context: Context, action: Tensor) -> Tensor:
         slots = self._slots(context)
@@ -134,9 +137,10 @@ class TextKernel(BuiltInOracle, Float64):
         return [(processes[slot - 1], own) for slot, own in groups.items() if slot]
 
     def _hints(self, context: Context, slots: Tensor) -> Tensor:
-        """(B, K, 3) 1, and the closeness to each action's prototype without and with its name."""
+        """(B, K, 5) 1; whether the action has been paid; the cosine and the closeness to the texts
+        that it was paid for; and the closeness to those with its name."""
         if context.text is None:
-            return pad(slots.new_ones(*slots.shape, 1).double(), (0, 2))
+            return pad(slots.new_ones(*slots.shape, 1).double(), (0, len(TREND) - 1))
         texts, names = _texts(context), context.action_text
         known = [process.examples for process in self._processes]
         if known and len(known[0]) != texts.shape[1]:
@@ -148,9 +152,15 @@ class TextKernel(BuiltInOracle, Float64):
             slots, names = slots[0], None if names is None else names[0]
         examples = torch.stack([*known, torch.zeros_like(texts[0])])[slots]
         named = examples if names is None else EXAMPLE * examples + normalize(names.float(), dim=-1)
-        cosines = (texts.unsqueeze(1) @ normalize(each, dim=-1).mT for each in (examples, named))
-        hints = [closeness(each.squeeze(1), context.mask, RATE) for each in cosines]
-        return pad(torch.stack(hints, 2), (1, 0), value=1)
+        cosine, with_name = (
+            (texts.unsqueeze(1) @ normalize(each, dim=-1).mT).squeeze(1).double()
+            for each in (examples, named)
+        )
+        paid, (near, near_name) = (
+            cosine != 0,
+            (closeness(c, context.mask, RATE) for c in (cosine, with_name)),
+        )
+        return pad(torch.stack([paid, cosine, paid * near, near_name], 2), (1, 0), value=1)
 
     def _ask(self, context: Context, slots: Tensor, hints: Tensor) -> tuple[Tensor, Tensor]:
         """The (B, K) means, and the variances as shares of the prior's."""
@@ -166,10 +176,20 @@ class TextKernel(BuiltInOracle, Float64):
         """Generalised least squares over all the processes, and the variance that it leaves."""
         products = torch.stack([process.products for process in self._processes]).sum(0)
         span, low = self.rewards.span, self.rewards.low
-        guess = self.trend.new_tensor(TREND) * span.where(span > 0, 1) + pad(low[None], (0, 2))
-        gram = products[1:, 1:] + TREND_ROWS * torch.eye(3).to(products)
-        self.trend = torch.linalg.solve(gram, products[1:, 0] + TREND_ROWS * guess)
-        self.variance = float(self._residual @ products @ self._residual) / self._count_rows()
+        guess = self.trend.new_tensor(TREND) * span.where(span > 0, 1) + pad(
+            low[None], (0, len(TREND) - 1)
+        )
+        gram = products[1:, 1:] + TREND_ROWS * torch.eye(len(TREND)).to(products)
+        moment, inverse = products[1:, 0] + TREND_ROWS * guess, gram.inverse()
+        self.trend = inverse @ moment
+        self.variance = (
+            max(float(self._residual @ products @ self._residual), 0) / self._count_rows()
+        )
+        error = (self.variance * inverse[-1, -1]).sqrt()
+        if self.trend[-1] < min(
+            TRUSTED_DEVIATIONS * self.rewards.deviation, TRUSTED_ERRORS * error
+        ):
+            self.trend = pad(torch.linalg.solve(gram[:-1, :-1], moment[:-1]), (0, 1))
 
     def _learn_noise(self) -> None:
         """Of the noise, a third of it and three times it, keep the one of greatest evidence."""

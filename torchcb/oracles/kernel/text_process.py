@@ -13,14 +13,14 @@ SHARPNESS = 2.5
 
 
 class TextProcess(Float64):
-    """Regression on the latest rows, for any mean function that is linear in three hints."""
+    """Regression on the latest rows, for any mean function that is linear in H hints."""
 
     texts: Tensor  # (n, e) unit vectors
-    columns: Tensor  # (n, 6): the reward, the hints, the share of the span paid, and the round
+    columns: Tensor  # (n, H + 3): the reward, the hints, the share of the span paid, and the round
     gram: Tensor  # (n, n)
     factor: Tensor  # (n, n), of the gram plus the noise
-    solution: Tensor  # (n, 4), that matrix's inverse times the reward and the hints
-    products: Tensor  # (4, 4), the reward and the hints times the solution
+    solution: Tensor  # (n, H + 1), that matrix's inverse times the reward and the hints
+    products: Tensor  # (H + 1, H + 1), the reward and the hints times the solution
     examples: Tensor  # (e,), the sum of the texts, each by the share that it paid
 
     def __init__(self) -> None:
@@ -29,7 +29,7 @@ class TextProcess(Float64):
             self.register_resizable(name, torch.zeros(0))
 
     def posterior(self, texts: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
-        """At (B, e) texts, the means and variances of the reward and hints times (4,) weights."""
+        """At (B, e) texts, the means and variances of the reward and hints times the weights."""
         cross = cosine_kernel(texts, self.texts, SHARPNESS).double()
         variances = 1 - squared_norms(whitened(self.factor, cross))
         return cross @ (self.solution @ weights), variances.clamp_min(0)
@@ -50,7 +50,7 @@ class TextProcess(Float64):
 
     def solve(self, noise: float, latest: float, half_life: float | None) -> Tensor:
         """Fit the rows, whose noise doubles with each half-life. Returns the log determinant."""
-        targets, (paid, rounds) = self.columns[:, :4], self.columns[:, 4:].T
+        targets, (paid, rounds) = self.columns[:, :-2], self.columns[:, -2:].T
         weight = ((rounds - latest) / (half_life or math.inf)).clamp_min(-60).exp2()
         self.factor = torch.linalg.cholesky(self.gram + (noise / weight).diag()).contiguous()
         self.solution = torch.cholesky_solve(targets, self.factor).contiguous()
