@@ -48,6 +48,7 @@ def mixture(spec, **options):
 #: Each built-in oracle, as small as it can be and still learn.
 ORACLES = {
     "Blend": partial(oracles.Blend, capacity=50, hidden=(16,), replays=8),
+    "Hashed": partial(oracles.Hashed, bits=12),
     "Kernel": partial(oracles.Kernel, capacity=50),
     "MLP": partial(oracles.MLP, hidden=(16,), lr=0.02, replays=8),
     "Mixture": mixture,

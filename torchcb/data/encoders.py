@@ -106,5 +106,5 @@ def _pretrained(name: str) -> Any:
         raise ValueError(f"encoder: {name!r} needs sentence-transformers; {advice}") from error
     try:
         return SentenceTransformer(name, trust_remote_code=False)
-    except OSError as error:
+    except (OSError, ValueError, ImportError) as error:
         raise ValueError(f"encoder: the model {name!r} could not be loaded: {error}") from error
