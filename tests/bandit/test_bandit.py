@@ -109,15 +109,18 @@ def test_candidates_that_never_recur_are_judged_by_their_columns(rng):
     assert decision.probs.gt(0).sum(1).tolist() == list(map(len, offers))
 
 
-def test_with_a_half_life_it_follows_a_change():
-    shares = []
-    for agent in (Bandit(), Bandit(half_life=100)):
-        rng = np.random.default_rng(0)
-        for rates, steps in (({"a": 0.8, "b": 0.5}, 40), ({"a": 0.2, "b": 0.5}, 8)):
-            pays = lambda _, name, rates=rates, rng=rng: rng.random() < rates[name]  # noqa: E731
-            serve(agent, lambda: [{"user": "u"}] * 50, ["a", "b"], pays, steps)
-        shares.append(share(agent, {"user": "u"}, ["a", "b"], "b"))
-    assert shares[0] < 0.5 < 0.8 < shares[1]
+def test_with_a_half_life_it_follows_a_change(rng):
+    agent, rates = Bandit(half_life=100), {"a": 0.8, "b": 0.5}
+    for rate, steps in ((0.8, 20), (0.2, 8)):
+        rates["a"] = rate
+        serve(
+            agent,
+            lambda: [{"text": "hi"}] * 50,
+            ["a", "b"],
+            lambda _, a: rng.random() < rates[a],
+            steps,
+        )
+    assert share(agent, {"text": "hi"}, ["a", "b"], "b") > 0.8
 
 
 @pytest.fixture

@@ -80,5 +80,5 @@ def test_your_own_network_cannot_grow_and_says_so(play, unchanged):
 
 
 def test_an_agent_with_no_schema_knows_no_names():
-    with pytest.raises(ValueError, match="use torchcb.Bandit"):
+    with pytest.raises(ValueError, match=r"use torchcb\.Bandit"):
         SquareCB(oracles.Ridge(torchcb.Spec(1, 2))).act({"a": 1}, actions=["x", "y"])

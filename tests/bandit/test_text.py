@@ -30,11 +30,17 @@ def questions(names, seed, count=600):
     return {"text": texts, "label": [names[topic] for topic in topics]}
 
 
+def started(agent):
+    """Until two rewards differ, it plays uniformly."""
+    agent.learn(agent.act([{}, {}], actions=["other"]), [0, 1])
+    return agent
+
+
 def test_true_names_help_and_false_ones_cost_little(play):
     def mistakes(names):
         envs = [Table(questions(names, seed), "label", encoder=words) for seed in range(3)]
         return sum(
-            play(SquareCB(oracles.default(e.spec)), e, 600, batch_size=20).sum() for e in envs
+            play(SquareCB(oracles.default(e.spec)), e, 600, batch_size=30).sum() for e in envs
         )
 
     nameless = mistakes(range(len(TOPICS)))
@@ -42,10 +48,10 @@ def test_true_names_help_and_false_ones_cost_little(play):
     assert mistakes(TOPICS[5:] + TOPICS[:5]) < 1.1 * nameless
 
 
-def test_with_nothing_to_download_a_description_guides_the_first_round():
+def test_with_nothing_to_download_a_description_guides_a_new_action():
     offers = [{"id": 1, "title": "Refunds and returns"}, {"id": 2, "title": "Delivery tracking"}]
     rows = [{"query": "track my delivery"}, {"query": "refund"}]
-    figures = Bandit().explain(rows, actions=offers)
+    figures = started(Bandit()).explain(rows, actions=offers)
     assert [max(row, key=lambda name: row[name]["prediction"]) for row in figures] == [2, 1]
 
 
@@ -86,7 +92,7 @@ def test_a_broken_encoder_is_named(encoder, message):
 
 @pytest.mark.pretrained
 def test_a_model_is_saved_by_its_name(tmp_path):
-    torchcb.save(Bandit(encoder=MODEL), path := tmp_path / "agent.pt")
+    torchcb.save(started(Bandit(encoder=MODEL)), path := tmp_path / "agent.pt")
     (figures,) = torchcb.load(path).explain(
         {"text": "I want my money back"}, actions=["parcel", "refund", "password"]
     )
@@ -100,6 +106,6 @@ def test_a_models_own_code_is_never_run(tmp_path):
     )
     modules = [{"idx": 0, "name": "0", "path": "", "type": "own.Layer"}]
     (tmp_path / "modules.json").write_text(json.dumps(modules))
-    with pytest.raises(ValueError, match="encoder: .* could not be loaded"):
+    with pytest.raises(ValueError, match=r"encoder: .* could not be loaded"):
         Bandit(encoder=tmp_path).act({"text": "a"}, actions=["b"])
     assert not (tmp_path / "ran").exists()

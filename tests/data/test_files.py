@@ -160,14 +160,10 @@ REFUSED = {
     "common error": (with_column("n", [1, 2, "#DIV/0!"] * 9), "'n': .* '#DIV/0!' in row 3"),
     "common format": (with_column("n", [1, 2, '"1,500"'] * 9), "'n': .* '1,500' in row 3"),
     "joined files": (CLEAN + CLEAN, "row 5 repeats the header"),
-    "dates": (with_column("day", ["2024-01-31", "2024-02-01"] * 2), "'day': .* dates"),
-    "local dates": (with_column("day", ["31.1.24", "1.2.24"] * 2), "'day': .* dates"),
+    "dates": (with_column("day", ["2024-01-31", "1.2.24"] * 2), "'day': .* dates of one format"),
     "named months": (with_column("day", ["31 Jan 2024", "Feb-24"] * 2), "'day': .* dates"),
     "whole months": (with_column("day", ["July 2024", "4 December 24"] * 2), "'day': .* dates"),
-    "times": (with_column("at", ["9:30", "23:59:00"] * 2), "'at': .* dates or times"),
-    "ids": (with_column("who", (f"u{k}" for k in range(50))), "'who': 50 different .* ids"),
-    "many ids": (with_column("who", (f"u{k // 2}" for k in range(4000))), "'who': 2,000 .* ids"),
-    "recurring ids": (with_column("user_id", [7, 7, 8, 9]), "'user_id': .* ids that recur"),
+    "times": (with_column("at", ["9:30", "23:59:00"] * 2), "'at': .* dates of one format"),
     "respelt category": (CLEAN.replace("4.5,red", "4.5,Red"), "'colour': .* 'red', got 'Red'"),
     "respelt action": (CLEAN.replace("emu", "Cat."), "the one spelling 'cat', got 'Cat.' in row 4"),
     "respelt letter": (
@@ -194,7 +190,7 @@ def test_or_a_message_that_names_the_cause(name, read):
         read(contents)
 
 
-@pytest.mark.parametrize("name", ["dates", "recurring ids", "mostly one word", "units"])
+@pytest.mark.parametrize("name", ["dates", "mostly one word", "units"])
 def test_a_doubtful_column_may_be_dropped_or_declared_categorical(name, read):
     contents, column = REFUSED[name][0], REFUSED[name][0].partition(",")[0]
     assert len(read(contents, drop=[column])[0]) == 8
@@ -325,19 +321,44 @@ def test_json_lines_may_have_many_keys_and_no_date_is_guessed(save):
     assert {name: column[0] for name, column in cells.items()} == row
 
 
+def kinds_of(path):
+    """What a table and a log make of the file's columns that are no numbers or categories."""
+    table, log = (
+        Table.from_file(path, label="action").schema,
+        Log.from_file(path, time=False).schema,
+    )
+    assert table.kinds == log.kinds
+    return {name: kind for name, kind in table.kinds.items() if name not in table.categories}
+
+
 @pytest.mark.parametrize(
-    ("value", "message"),
+    ("contents", "kinds"),
     [
-        ("DATE '2024-01-31'", "dates"),
-        ("TIMESTAMP_NS '2024-01-31 12:00:00'", "dates"),
-        ("{'height': 1.5}", "lists or records"),
+        (with_column("day", ["2024-01-31", "2024-02-01"] * 2), {"day": "date"}),
+        (with_column("day", ["31.1.24", "1.2.24"] * 2), {"day": "date:%d.%m.%y"}),
+        (with_column("who", (f"u{k}" for k in range(50))), {}),
+        (with_column("who", (f"u{k // 2}" for k in range(4000))), {"who": "id"}),
+        (with_column("user_id", [7, 7, 8, 9]), {"user_id": "id"}),
+    ],
+    ids=["dates", "local dates", "ids that never recur", "many ids", "numeric ids"],
+)
+def test_dates_and_ids_become_tokens(contents, kinds, save):
+    found = kinds_of(save(contents))
+    assert {name: found[name] for name in found.keys() - {"reward", "propensity"}} == kinds
+
+
+@pytest.mark.parametrize(
+    ("value", "kind"),
+    [
+        ("DATE '2024-01-31'", "date"),
+        ("TIMESTAMP_NS '2024-01-31 12:00:00'", "date"),
+        ("{'height': 1.5}", "list"),
     ],
 )
-def test_parquets_own_types_do_not_become_categories(value, message, read, save):
+def test_parquets_own_types_do_not_become_categories(value, kind, save):
     source, target = save(CLEAN), save("", "made.parquet")
     duckdb.connect().execute(f"COPY (SELECT *, {value} AS odd FROM '{source}') TO '{target}'")
-    with pytest.raises(ValueError, match=f"'odd': .*{message}"):
-        read(target.read_bytes(), "file.parquet")
+    assert kinds_of(target) == {"odd": kind}
 
 
 @pytest.mark.parametrize("title", ["Pets, March 2024", "Pets,March 2024,"])

@@ -35,7 +35,7 @@ def test_each_kind_of_column_needs_no_option(kind):
 
 def test_a_date_that_reads_two_ways_is_refused_until_its_format_is_given():
     table = {"day": ["01/02/2024", "03/04/2024"]}
-    with pytest.raises(ValueError, match="the day or the month first.*'date:%d/%m/%Y'"):
+    with pytest.raises(ValueError, match=r"the day or the month first.*'date:%d/%m/%Y'"):
         Table(table, [0, 1])
     plain = Table({"day": ["2024-02-01", "2024-04-03"]}, [0, 1])
     told = Table(table, [0, 1], kinds={"day": "date:%d/%m/%Y"})

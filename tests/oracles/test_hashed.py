@@ -63,10 +63,20 @@ def test_it_finds_the_means_of_clicks_and_of_amounts_in_any_unit(origin, unit, n
 
 def test_a_third_value_keeps_what_clicks_taught():
     oracle, rows = Hashed(SCHEMA.spec(), 12), [{"user": "u0"}, {"user": "u1"}]
-    teach(oracle, rows * 1000, [0, 1] * 300 + [1, 0] * 200 + [0, 1] * 300 + [1, 0] * 200)
+    teach(oracle, rows * 1000, ([0, 1] * 9 + [1, 0]) * 100)
     before = oracle(rounds(rows))[:, 0]
     teach(oracle, [{"user": "u2"}], [0.5])
     torch.testing.assert_close(oracle(rounds(rows))[:, 0], before, atol=0.03, rtol=0)
+
+
+def test_with_a_half_life_old_rewards_fade():
+    means = []
+    for half_life in (None, 100):
+        oracle = Hashed(SCHEMA.spec(), 10, half_life)
+        teach(oracle, [{"user": "old"}, {"user": "other"}] * 500, [1, 0.1] * 499 + [0.9, 0])
+        teach(oracle, [{"user": "other"}] * 100, [0.1, 0] * 50, first=5000)
+        means.append(oracle(rounds([{"user": "old"}]))[0, 0])
+    assert means[0] > 0.9 > 0.5 > means[1]
 
 
 def test_it_learns_which_field_matters():

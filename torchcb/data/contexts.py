@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from torchcb.core import Context, Requests
+from torchcb.core.memory import check_memory
 from torchcb.core.requests import Action, name_key, name_of
 from torchcb.core.tokens import FIELDS, token
 from torchcb.data.columns import as_text
@@ -49,7 +50,11 @@ def assemble(
     def offered(part: Tensor | None) -> Tensor | None:
         if part is None or part.ndim == 3:
             return part
-        return part.expand(size, *part.shape) if index is None else part[torch.from_numpy(index)]
+        if index is None:
+            return part.expand(size, *part.shape)
+        request = f"{size:,} rounds of {index.shape[1]:,} actions"
+        check_memory("actions", request, 4 * index.size * part[0].nbytes, "act on fewer at a time")
+        return part[torch.from_numpy(index)]
 
     context = Context(
         rows.x,

@@ -172,7 +172,8 @@ class Parsed:
                 kinds[name] = text_kind(column) if free else "id"
             elif free and count_recurring(column):
                 kinds[name] = "id"
-            if not free or len(column.categories or ()) <= FEW_CATEGORIES:
+            few = len(column.categories or ()) <= FEW_CATEGORIES
+            if not free or (few and kinds.get(name) != "list"):  # a list may come as a real one
                 columns.append(column)
         return columns, kinds
 

@@ -11,6 +11,7 @@ from typing import Any, Self
 
 import numpy as np
 
+from torchcb.core.memory import check_memory
 from torchcb.core.tokens import number_token, token
 from torchcb.data.columns import as_text, read_number
 
@@ -23,7 +24,7 @@ SEPARATOR = re.compile(r"[|;]")
 #: Chinese, Japanese and Thai put no spaces between words, so each character counts as one.
 UNSPACED = "\u0e00-\u0e7f\u3040-\u30ff\u3400-\u9fff"
 WORD = re.compile(rf"[{UNSPACED}]|[^\W_{UNSPACED}]+")
-SENTENCE = re.compile(rf"[^\W\d]\S*\s+\S+\s+\S|[{UNSPACED}]{{5}}")
+SENTENCE = re.compile(rf"[^\W\d]\S*\s+\S+\s+\S|[{UNSPACED}]{{4}}")
 #: A column of this name is text, however short a cell of it is.
 TEXT_NAME = re.compile(
     r"(.*[ _.-])?(text|query|prompt|message|question|title|subject|description|body|comment)", re.I
@@ -164,6 +165,8 @@ class Bags:
     def take(self, index: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The tokens and the weights of the (...) bags, padded with 0: each (..., n)."""
         sizes = self.sizes[index][..., None]
-        steps = np.arange(sizes.max(initial=0))
+        steps = np.arange(most := sizes.max(initial=0))
+        request = f"{sizes.size:,} rows or actions of up to {most:,} tokens"
+        check_memory("rows", request, 64 * sizes.size * most, "act on fewer at a time")
         places = np.where(steps < sizes, self.starts[index][..., None] + steps, -1)
         return self.tokens[places], self.values[places]

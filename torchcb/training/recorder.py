@@ -84,7 +84,8 @@ class Recorder(Callback):
         self.module.agent.load_state_dict(saved["state"])
         if "schema" in saved and (env := self.module.stream.env).schema:
             # The data are the same, and what was learned holds only under the run's own scales.
-            self.module.agent.schema = env.schema = Schema(**saved["schema"])
+            schema = Schema.from_plain(saved["schema"], env.schema.encoder.model)
+            self.module.agent.schema = env.schema = schema
         self.module.stream.load_state_dict(run["stream"])
         self.module.delay.load_state_dict(run["delay"])
         self.module.totals.load_state_dict(run["totals"])

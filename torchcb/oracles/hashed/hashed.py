@@ -51,7 +51,7 @@ class Hashed(BuiltInOracle, Float64):
     logistic: int
     origin: float  # a reward is origin + unit * target
     unit: float  # 0 until two rewards differ
-    noise: float  # with the linear link, the targets' residual variance; priors are relative to it
+    recent: Tensor  # means of the square error, the sum z, the prediction p, z^2 and z p
     first_guess: float
     priors: Tensor
 
@@ -61,6 +61,7 @@ class Hashed(BuiltInOracle, Float64):
         self.bits, self.half_life = check_count("bits", bits, minimum=8), check_half_life(half_life)
         check_number("bits", bits, high=30)
         self.table, self.scales = WeightTable(self.bits, self.half_life), NumberScales()
+        self.register_buffer("recent", torch.tensor([0.25, 0, 0.5, 0, 0], dtype=torch.float64))
         self.register_buffer("priors", torch.ones(FIELDS))
         numbers = {
             "count": 0,
@@ -68,7 +69,6 @@ class Hashed(BuiltInOracle, Float64):
             "logistic": 1,
             "origin": 0.0,
             "unit": 0.0,
-            "noise": 1.0,
             "first_guess": 1.0,
         }
         for name, value in numbers.items():
@@ -87,7 +87,7 @@ class Hashed(BuiltInOracle, Float64):
         tiles = [self._moments(pairs(*tile), len(tile[0]) * actions) for tile in _tiles(parts)]
         sums, variances, own = joined(tiles, 1).double()
         means, slopes = self._link(sums, variances)
-        widths = slopes * (self.noise * own.lerp(variances, PAIRS_SHARE)).sqrt() * abs(self.unit)
+        widths = slopes * (self._noise * own.lerp(variances, PAIRS_SHARE)).sqrt() * abs(self.unit)
         return (self.origin + self.unit * means).view(-1, actions), widths.view(-1, actions)
 
     def contributions(self, context: Context) -> tuple[Tensor, Tensor]:
@@ -168,10 +168,11 @@ class Hashed(BuiltInOracle, Float64):
         precision = (1 / variance - self.priors.reciprocal()[groups]).clamp_min(0)
         self.table.write(keys, groups, precision, mean / variance)
         self.count += len(target)
-        if not self.logistic:
-            memory = min(self.count / 2, 2 * (self.half_life or math.inf)) + 20
-            share, latest = min(1, len(target) / memory), residual.square().mean().item()
-            self.noise = max(self.noise + share * (latest - self.noise), 1e-12)
+        latest = torch.stack(
+            [(target - predicted) ** 2, total, predicted, total**2, total * predicted]
+        ).mean(1)
+        memory = min(self.count / 2, 2 * (self.half_life or math.inf))
+        self.recent = self.recent.lerp(latest, min(1, len(target) / (memory + 20)))
 
     def _choose_link(self, reward: Tensor, parts: tuple[Tensor, ...]) -> bool:
         """Returns whether two rewards have differed, and so there is anything to learn."""
@@ -190,19 +191,20 @@ class Hashed(BuiltInOracle, Float64):
         return True
 
     def _become_linear(self) -> None:
-        """Replace the sigmoid by its tangent at the intercept, which keeps what was learned."""
-        nothing = self.priors.new_zeros(1, 0)
-        found = pairs(
-            nothing.long(), nothing, nothing.new_ones(1, 1, 1).long(), nothing.new_zeros(1, 1, 1)
-        )
-        intercept = self._posterior(found.keys, found.groups)[0].sum()
-        p = min(max(intercept.sigmoid().item(), 0.01), 0.99)
-        slope = p * (1 - p)
-        self.origin += self.unit * (p - slope * intercept.item())
-        self.table.rescale(1 / slope, 1)
-        self.priors[1:] *= slope
-        self.first_guess *= slope
-        self.logistic, self.noise = 0, slope
+        """Replace the sigmoid by the line that has lately fitted it best, so nothing is lost."""
+        noise, total, mean, squares, products = self.recent.tolist()
+        noise = max(noise, 1e-3)  # which is also the mean slope, should the sums hardly vary
+        slope = max((products - total * mean + 0.01 * noise) / (squares - total**2 + 0.01), 1e-3)
+        self.origin += self.unit * (mean - slope * total)
+        self.table.rescale(noise / slope**2, noise / slope)
+        self.priors *= slope**2 / noise
+        self.first_guess, self.logistic = self.first_guess * slope**2 / noise, 0
+        self.priors[0] = max(self.priors[0].item(), INTERCEPT)
+
+    @property
+    def _noise(self) -> float:
+        """With the linear link, the residual variance. Priors are relative to it."""
+        return 1.0 if self.logistic else max(self.recent[0].item(), 1e-12)
 
     def _learn_priors(self) -> None:
         groups, precision, shift = self.table.contents()
@@ -210,7 +212,9 @@ class Hashed(BuiltInOracle, Float64):
         priors = self.priors[used].double()
         for _ in range(ITERATIONS):
             variance = 1 / (precision + 1 / priors[group])
-            terms = torch.stack([(shift * variance).square() / self.noise, precision * variance], 1)
+            terms = torch.stack(
+                [(shift * variance).square() / self._noise, precision * variance], 1
+            )
             sums = terms.new_zeros(len(used), 2).index_put_((group,), terms, accumulate=True)
             squares, determined = sums.T
             # The guess for any one group is what suits the groups as a whole.

@@ -140,6 +140,8 @@ class Kernel(BuiltInOracle):
         wider.sample.add(spread(self.sample[:][0], columns))
         wider.ranks.fit(*wider.sample[:])
         for old, new in zip(self.models, wider.models, strict=False):
+            if not len(old.counts):
+                continue
             new.rows, new.counts = spread(old.rows, columns + 1), old.counts
             new.metric = spread(
                 old.metric.diag() if old.metric.ndim == 1 else old.metric.T, columns

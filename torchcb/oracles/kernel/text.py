@@ -20,10 +20,8 @@ from torchcb.oracles.vocabulary import Vocabulary
 MAX_ACTIONS, MAX_ROWS, TOTAL_ROWS = 1024, 512, 2**15
 #: How fast a hint falls, for each standard deviation that an action is farther than the nearest.
 RATE = 1.5
-#: In an action's prototype, a text that paid in full weighs this much beside its name.
-EXAMPLE = 0.3
 #: A guess at the hints' coefficients, as shares of the rewards' span, and the rows it counts as.
-TREND, TREND_ROWS = (0.0, -0.1, 0.2, 0.0, 0.4), 10.0
+TREND, TREND_ROWS = (0.0, -0.1, 0.2, 0.1, 0.4), 10.0
 #: Names count while their coefficient is so many of the rewards' deviations or standard errors.
 #: Even a small one would keep sending a kind of text to the same wrong action.
 TRUSTED_DEVIATIONS, TRUSTED_ERRORS = 0.4, 6.0
@@ -35,8 +33,8 @@ LEAST_NOISE, MOST_NOISE, NOISE_ROWS, GROWTH = 0.1, 100.0, 200, 1.5
 class TextKernel(BuiltInOracle, Float64):
     """A Gaussian process for each action, by its name, over the vectors of the rounds' texts.
 
-    Their mean is linear in hints: how near the text is to those that the action was paid for, with
-    its name among them and without. The coefficients are learned, and so is the noise.
+    Their mean is linear in hints: how near the text is to those that the action was paid for, and
+    to its name. The coefficients are learned, and so is the noise.
 
     Args:
         spec: The problem's shape, with tokens.
@@ -138,7 +136,7 @@ class TextKernel(BuiltInOracle, Float64):
 
     def _hints(self, context: Context, slots: Tensor) -> Tensor:
         """(B, K, 5) 1; whether the action has been paid; the cosine and the closeness to the texts
-        that it was paid for; and the closeness to those with its name."""
+        that it was paid for; and the closeness to its name."""
         if context.text is None:
             return pad(slots.new_ones(*slots.shape, 1).double(), (0, len(TREND) - 1))
         texts, names = _texts(context), context.action_text
@@ -151,16 +149,16 @@ class TextKernel(BuiltInOracle, Float64):
         if bool((slots == slots[0]).all()) and (names is None or is_shared(names)):
             slots, names = slots[0], None if names is None else names[0]
         examples = torch.stack([*known, torch.zeros_like(texts[0])])[slots]
-        named = examples if names is None else EXAMPLE * examples + normalize(names.float(), dim=-1)
-        cosine, with_name = (
-            (texts.unsqueeze(1) @ normalize(each, dim=-1).mT).squeeze(1).double()
-            for each in (examples, named)
+
+        def cosines(vectors: Tensor) -> Tensor:
+            return (texts.unsqueeze(1) @ normalize(vectors.float(), dim=-1).mT).squeeze(1).double()
+
+        paid, mask = (cosine := cosines(examples)) != 0, context.mask
+        to_name = (
+            torch.zeros_like(cosine) if names is None else closeness(cosines(names), mask, RATE)
         )
-        paid, (near, near_name) = (
-            cosine != 0,
-            (closeness(c, context.mask, RATE) for c in (cosine, with_name)),
-        )
-        return pad(torch.stack([paid, cosine, paid * near, near_name], 2), (1, 0), value=1)
+        hints = [paid, cosine, paid * closeness(cosine, mask, RATE), to_name]
+        return pad(torch.stack(hints, 2), (1, 0), value=1)
 
     def _ask(self, context: Context, slots: Tensor, hints: Tensor) -> tuple[Tensor, Tensor]:
         """The (B, K) means, and the variances as shares of the prior's."""
@@ -180,16 +178,23 @@ class TextKernel(BuiltInOracle, Float64):
             low[None], (0, len(TREND) - 1)
         )
         gram = products[1:, 1:] + TREND_ROWS * torch.eye(len(TREND)).to(products)
-        moment, inverse = products[1:, 0] + TREND_ROWS * guess, gram.inverse()
-        self.trend = inverse @ moment
+        moment = products[1:, 0] + TREND_ROWS * guess
+        bounds, fixed = pad(low[None], (0, len(TREND) - 1)), torch.zeros_like(guess).bool()
+
+        def fit() -> Tensor:
+            """The best coefficients, with the fixed ones at their bounds."""
+            system = torch.eye(len(TREND)).to(gram).where(fixed.unsqueeze(1), gram)
+            return torch.linalg.solve(system, bounds.where(fixed, moment))
+
+        fixed[0] = fit()[0] < low  # or else failures would count against the actions not played
+        error = (self.variance * gram.inverse()[-1, -1]).sqrt()
+        fixed[-1] = fit()[-1] < min(
+            TRUSTED_DEVIATIONS * self.rewards.deviation, TRUSTED_ERRORS * error
+        )
+        self.trend = fit()
         self.variance = (
             max(float(self._residual @ products @ self._residual), 0) / self._count_rows()
         )
-        error = (self.variance * inverse[-1, -1]).sqrt()
-        if self.trend[-1] < min(
-            TRUSTED_DEVIATIONS * self.rewards.deviation, TRUSTED_ERRORS * error
-        ):
-            self.trend = pad(torch.linalg.solve(gram[:-1, :-1], moment[:-1]), (0, 1))
 
     def _learn_noise(self) -> None:
         """Of the noise, a third of it and three times it, keep the one of greatest evidence."""
