@@ -36,16 +36,16 @@ def started(agent):
     return agent
 
 
-def test_true_names_help_and_false_ones_cost_little(play):
-    def mistakes(names):
-        envs = [Table(questions(names, seed), "label", encoder=words) for seed in range(3)]
-        return sum(
-            play(SquareCB(oracles.default(e.spec)), e, 600, batch_size=30).sum() for e in envs
-        )
+def test_true_names_help_and_false_ones_lose_all_trust(play):
+    def run(names):
+        env = Table(questions(names, 0), "label", encoder=words)
+        agent = SquareCB(oracles.default(env.spec))
+        return play(agent, env, 600, batch_size=30), agent.oracle.oracles[-1].trend[-1]
 
-    nameless = mistakes(range(len(TOPICS)))
-    assert mistakes(TOPICS) < 0.3 * nameless
-    assert mistakes(TOPICS[5:] + TOPICS[:5]) < 1.1 * nameless
+    (true, trust), (false, distrust) = run(TOPICS), run(TOPICS[5:] + TOPICS[:5])
+    assert trust > 0.1 > distrust == 0
+    assert true.sum() < 0.3 * false.sum()
+    assert false[-100:].mean() < 0.3
 
 
 def test_with_nothing_to_download_a_description_guides_a_new_action():

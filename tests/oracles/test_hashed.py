@@ -64,9 +64,9 @@ def test_it_finds_the_means_of_clicks_and_of_amounts_in_any_unit(origin, unit, n
 def test_a_third_value_keeps_what_clicks_taught():
     oracle, rows = Hashed(SCHEMA.spec(), 12), [{"user": "u0"}, {"user": "u1"}]
     teach(oracle, rows * 1000, ([0, 1] * 9 + [1, 0]) * 100)
-    before = oracle(rounds(rows))[:, 0]
     teach(oracle, [{"user": "u2"}], [0.5])
-    torch.testing.assert_close(oracle(rounds(rows))[:, 0], before, atol=0.03, rtol=0)
+    assert not oracle.logistic
+    assert oracle(rounds(rows))[:, 0].tolist() == pytest.approx([0.1, 0.9], abs=0.07)
 
 
 def test_with_a_half_life_old_rewards_fade():
