@@ -2,6 +2,7 @@
 
 A row's hash has 64 bits: the high ones depend on its context, action and reward, and the low ones
 on its context alone. Numbers are hashed as float32, so a row is the same in memory and in a file.
+Tokens count in any order, and an action that has them goes by its name and not by its place.
 A rough hash rounds them first, so that it is mostly the same in a file with fewer decimals too.
 The hashes are saved with an agent, and so are a part of the file's format.
 """
@@ -14,10 +15,11 @@ from typing import Any, Self
 
 import torch
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 
-from torchcb.core import Decision, Stateful
+from torchcb.core import Context, Decision, Stateful, pick
 
-#: The x, action features, actions and rewards of some rows.
+#: The x, action features, actions and rewards of some rows, and their tokens and weights if any.
 Batch = tuple[Any, ...]
 #: The low bits of a hash, which depend on the context alone.
 CONTEXT_BITS = 32
@@ -56,7 +58,7 @@ class RowSketch(Stateful):
         super().__init__()
         self._sampled: list[Batch] = []
         #: The batches that hold the latest rows, each after the count of rows at its end.
-        self._recent: deque[tuple[int, Batch]] = deque()
+        self._recent: deque[tuple[int, tuple[Context, Tensor, Tensor]]] = deque()
         self.register_number("rows", 0)
         for name in ("sample", "latest", "rough"):
             self.register_resizable(name, torch.empty(0, dtype=torch.int64))
@@ -71,8 +73,7 @@ class RowSketch(Stateful):
         context = decision.context
         if context.choices is not None or not reward.shape[0]:
             return
-        x, features, size = context.x, context.action_features, reward.shape[0]
-        batch = x, features, decision.action, reward
+        size, batch = reward.shape[0], (context, decision.action, reward)
         start, stride = self.rows, _stride(self.rows + size)
         if (thinning := _stride(start + size, ROUGH) // _stride(start, ROUGH)) > 1:
             self._hash_sampled()
@@ -80,7 +81,8 @@ class RowSketch(Stateful):
             self.rough = self.rough[::thinning].clone()
         self.rows = start + size
         if (first := -start % stride) < size:
-            self._sampled.append(batch if size == 1 else _copied(batch, slice(first, None, stride)))
+            rows = slice(first, None, stride)
+            self._sampled.append(as_batch(*batch) if size == 1 else _some(*batch, rows))
             if len(self._sampled) >= WAITING_BATCHES or size > stride * WAITING_BATCHES:
                 self._hash_sampled()
         self._recent.append((self.rows, batch))
@@ -91,7 +93,7 @@ class RowSketch(Stateful):
         """Hash the rows that wait."""
         self._hash_sampled()
         recent, self._recent = self._recent, deque()
-        batches = [_copied(batch, slice(-LATEST, None)) for _, batch in recent]
+        batches = [_some(*batch, slice(-LATEST, None)) for _, batch in recent]
         hashes = [hash_rows(*batch) for batch in _by_shape(batches)]
         self.latest = torch.cat([self.latest, *hashes])[-LATEST:].clone()
 
@@ -121,8 +123,30 @@ class RowSketch(Stateful):
         return super().__getstate__()
 
 
+def as_batch(context: Context, action: Tensor, reward: Tensor) -> Batch:
+    """The arguments of `hash_rows`.
+
+    The names of the candidates that have columns make one more token. Plain names do not, since a
+    log may not say which of them were on offer.
+    """
+    tokens, values, of_actions = context.tokens, context.token_values, context.action_tokens
+    if tokens is None or values is None or of_actions is None:
+        return context.x, context.action_features, action, reward
+    names = of_actions[..., 0]
+    if of_actions.shape[2] > 1:
+        described = of_actions[..., 1:].any(2) & (True if context.mask is None else context.mask)
+        tokens = torch.cat([tokens, (names * described).sum(1, keepdim=True)], 1)
+        values = torch.cat([values, values.new_ones(len(values), 1)], 1)
+    return context.x, None, pick(names, action) >> 33 & 2**31 - 1, reward, tokens, values
+
+
 def hash_rows(
-    x: Tensor | None, action_features: Tensor | None, action: Tensor, reward: Tensor
+    x: Tensor | None,
+    action_features: Tensor | None,
+    action: Tensor,
+    reward: Tensor,
+    tokens: Tensor | None = None,
+    values: Tensor | None = None,
 ) -> Tensor:
     """(B,) the hashes of B rows."""
     context = torch.zeros_like(action, dtype=torch.int64)
@@ -130,15 +154,17 @@ def hash_rows(
         context += _hash(x, 1)
     if action_features is not None:
         context += _hash(action_features[:, :HASHED_ACTIONS], 2**32)
+    if tokens is not None and values is not None:
+        context += (_mix(tokens + _bits(values).long() * GOLDEN) >> 32).where(tokens != 0, 0).sum(1)
     return with_outcome(context, action, reward)
 
 
-def hash_roughly(
-    x: Tensor | None, action_features: Tensor | None, action: Tensor, reward: Tensor
-) -> Tensor:
-    """(B,) the rough hashes of B rows."""
-    features = None if action_features is None else _rounded(action_features[:, :HASHED_ACTIONS])
-    return hash_rows(None if x is None else _rounded(x), features, action, _rounded(reward))
+def hash_roughly(*batch: Any) -> Tensor:
+    """(B,) the rough hashes of the same. Actions and tokens stay as they are."""
+    x, features, action, reward, *bag = batch
+    features = None if features is None else _rounded(features[:, :HASHED_ACTIONS])
+    bag = [bag[0], _rounded(bag[1])] if bag else []
+    return hash_rows(None if x is None else _rounded(x), features, action, _rounded(reward), *bag)
 
 
 def with_outcome(hashes: Tensor, action: Tensor, reward: Tensor) -> Tensor:
@@ -179,6 +205,10 @@ def _stride(rows: int, most: int = SAMPLE) -> int:
     return 1 << (max(rows - 1, 0) // most).bit_length()
 
 
+def _some(context: Context, action: Tensor, reward: Tensor, rows: slice) -> Batch:
+    return _copied(as_batch(context[rows], action[rows], reward[rows]), slice(None))
+
+
 def _copied(batch: Batch, rows: slice) -> Batch:
     """Some rows, copied so that the batch's memory can be used again."""
     x, features, *rest = batch
@@ -187,8 +217,8 @@ def _copied(batch: Batch, rows: slice) -> Batch:
 
 
 def _by_shape(batches: list[Batch]) -> Iterator[Batch]:
-    """Each run of batches of one shape, as one."""
-    for _, run in groupby(batches, lambda batch: (_row_shape(batch[0]), _row_shape(batch[1]))):
+    """Each run of batches of one shape, apart from the number of tokens, as one."""
+    for _, run in groupby(batches, lambda b: (len(b), _row_shape(b[0]), _row_shape(b[1]))):
         yield tuple(map(_joined, zip(*run, strict=True)))
 
 
@@ -197,4 +227,8 @@ def _row_shape(part: Tensor | None) -> tuple[int, ...] | None:
 
 
 def _joined(parts: tuple) -> Any:
-    return parts[0] if parts[0] is None or len(parts) == 1 else torch.cat(parts)
+    if parts[0] is None or len(parts) == 1:
+        return parts[0]
+    if parts[0].ndim == 2 and len({part.shape[1] for part in parts}) > 1:
+        return pad_sequence([row for part in parts for row in part], batch_first=True)
+    return torch.cat(parts)

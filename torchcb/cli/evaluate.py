@@ -4,13 +4,17 @@ import json
 import sys
 from argparse import ArgumentParser, Namespace
 from dataclasses import asdict
+from pathlib import Path
 from typing import Any
 
+from torchcb.bandit import Bandit
 from torchcb.data import find, parse, read_file
+from torchcb.data.columns import among
 from torchcb.data.reading import read_names
 from torchcb.data.text import UTF8
 from torchcb.logs import Evaluation, Log, evaluate
-from torchcb.logs.fields import listed, matching
+from torchcb.logs.fields import matching
+from torchcb.logs.formats import FORMATS, format_of
 from torchcb.logs.times import is_timestamp
 from torchcb.serving.journal import MARK
 from torchcb.storage.saving import load
@@ -25,7 +29,12 @@ def make_parser() -> ArgumentParser:
         "In a pattern such as 'target_*', the star stands for the action.",
     )
     add = parser.add_argument
-    add("log", metavar="LOG", help="a CSV, Parquet or JSON Lines file")
+    add(
+        "log",
+        metavar="LOG",
+        help="a CSV, Parquet or JSON Lines file, or Vowpal Wabbit's .vw or .dsjson",
+    )
+    add("--format", choices=FORMATS, help="for Vowpal Wabbit's log under any other name")
     add("--encoding", default=UTF8, metavar="NAME", help="of a CSV file: utf-8, cp1252, ...")
     policy = parser.add_mutually_exclusive_group().add_argument
     policy(
@@ -33,7 +42,11 @@ def make_parser() -> ArgumentParser:
         metavar="PATTERN",
         help=f"its probabilities (default {TARGET}), a column of its actions, or uniform",
     )
-    policy("--agent", metavar="FILE", help="instead, a saved agent or a run's checkpoint.pt")
+    policy(
+        "--agent",
+        metavar="FILE",
+        help="instead, a saved agent, a run's checkpoint.pt, or Bandit for a new one",
+    )
     add(
         "--progressive",
         action="store_true",
@@ -47,7 +60,7 @@ def make_parser() -> ArgumentParser:
     add(
         "--model",
         metavar="PATTERN",
-        help=f"predicted rewards, or none; by default {MODEL}, or else a cross-fitted ridge",
+        help=f"predicted rewards, or none; by default {MODEL}, or else a cross-fitted model",
     )
     add(
         "--reward-range", nargs=2, type=float, metavar=("LOW", "HIGH"), help="by default, the log's"
@@ -62,6 +75,7 @@ def make_parser() -> ArgumentParser:
     add = parser.add_argument_group("The log's columns").add_argument
     for name in ("action", "reward", "propensity"):
         add(f"--{name}", default=name, metavar="COLUMN", help=f"by default, {name}")
+    add("--group", metavar="COLUMN", help="with one row for each candidate, the row's request")
     add("--actions", nargs="+", metavar="NAME", help="their names, or one number: how many")
     add("--time", metavar="COLUMN", help="when each row happened, or none; by default, found")
     add("--cluster", metavar="COLUMN", help="equal for rows that are not independent, as a user's")
@@ -81,7 +95,10 @@ def main(arguments: list[str]) -> None:
     options = make_parser().parse_args(arguments)
     if options.progressive and not options.agent:
         raise ValueError("--progressive: expected --agent, the agent that is to learn")
-    agent = load(options.agent) if options.agent else None
+    agent = None
+    if options.agent:
+        is_new = options.agent == "Bandit" and not Path(options.agent).exists()
+        agent = Bandit(options.seed) if is_new else load(options.agent)
     settings = ("reward_range", "confidence", "switch", "shrinkage", "seed")
     evaluation = evaluate(
         read_log(options, agent),
@@ -99,40 +116,69 @@ def main(arguments: list[str]) -> None:
 
 def read_log(options: Namespace, agent: Any) -> Log:
     """The log, with no more of its columns than the evaluation needs."""
-    names = read_names(options.log, options.encoding)
     columns = ("action", "reward", "propensity", "probs", "mask", "features", "drop", "categorical")
-    given = {name: getattr(options, name) for name in (*columns, "keep", "cluster", "time")}
+    given = {
+        name: getattr(options, name) for name in (*columns, "keep", "cluster", "time", "group")
+    }
     parts = {name: value for name, value in given.items() if value is not None}
     known = list(options.actions or ())
     if known:
         parts["actions"] = int(known[0]) if len(known) == 1 and known[0].isdecimal() else known
-    if agent is not None and agent.schema is not None:
-        parts["schema"], known = agent.schema, known + agent.schema.actions
-        if MARK not in names:
-            parts["features"] = agent.schema.columns
-    others = [name for name in names if name not in parts.get("features", ())]
-    drop = list(parts.get("drop", ()))
+    if schema := agent and agent.schema:
+        parts["schema"], known = schema, known + schema.actions
     if options.time == "none":
         parts["time"] = False
-    elif not options.progressive:  # the order does not matter, so times need not be readable
+    if format_of(options.log, options.format):
+        if agent is None and options.target != "uniform":
+            raise ValueError("target: expected --agent or --target uniform, for a log of this form")
+        if options.model not in (None, "none"):
+            parts["model"] = options.model
+    else:
+        parts = with_columns(parts, options, agent, known)
+    return Log.from_file(options.log, options.encoding, options.format, **parts)
+
+
+def with_columns(
+    parts: dict[str, Any], options: Namespace, agent: Any, known: list[str]
+) -> dict[str, Any]:
+    """The options of a table's log, with its target, its model and the features that are needed."""
+    names, schema = read_names(options.log, options.encoding), parts.get("schema")
+    if schema and not schema.open and MARK not in names:
+        parts["features"] = schema.columns
+        if schema.candidates:
+            parts["features"] += [
+                *schema.candidates.columns,
+                *filter(None, [schema.candidates.name]),
+            ]
+        elif options.group:
+            del parts["features"]  # some other column names the candidates
+    others = [name for name in names if name not in parts.get("features", ())]
+    drop = list(parts.get("drop", ()))
+    if (
+        options.time != "none" and not options.progressive
+    ):  # the order does not matter, so times need not be readable
         times = [find(parts.pop("time"), names, "time")] if options.time else []
         drop += [name for name in others if name in times or is_timestamp(name)]
-    usual = usual_patterns(options, others, known)
+    if options.group:  # each row has its own candidate's number
+        target, model = "target", "model"
+        usual = [name for name in (target, model) if among([name], others)]
+    else:
+        target, model, usual = TARGET, MODEL, usual_patterns(options, others, known)
     if agent is None and options.target != "uniform":
-        if not (options.target or TARGET in usual):
+        if not (options.target or target in usual):
             raise ValueError(
-                f"target: expected --target, --agent, or a column {TARGET} for each action; "
+                f"target: expected --target, --agent, or a column {target} for each action; "
                 f"got the columns {', '.join(names):.200}"
             )
-        parts["target"] = options.target or TARGET
-    if options.model != "none" and (options.model or MODEL in usual):
-        parts["model"] = options.model or MODEL
-    if agent is None and ("model" in parts or options.model == "none"):
+        parts["target"] = options.target or target
+    if options.model != "none" and (options.model or model in usual):
+        parts["model"] = options.model or model
+    if agent is None and ("model" in parts or options.model == "none") and not options.group:
         drop += parts.get("features", ())
         parts |= {"features": (), "categorical": (), "keep": ()}
     if "features" not in parts:
         drop += usual
-    return Log.from_file(options.log, options.encoding, **parts | {"drop": drop})
+    return parts | {"drop": drop}
 
 
 def usual_patterns(options: Namespace, names: list[str], known: list[str]) -> list[str]:
@@ -151,7 +197,7 @@ def print_json(evaluation: Evaluation, diagnostics: bool) -> None:
     rest = asdict(evaluation)
     estimates = rest.pop("estimates")
     print(json.dumps(estimates | ({"diagnostics": rest} if diagnostics else {}), indent=2))
-    print(f"Actions: {listed(evaluation.actions)}", file=sys.stderr)
+    print(f"Actions: {evaluation.offered}", file=sys.stderr)
     for warning in evaluation.warnings:
         print(f"Warning: {warning}", file=sys.stderr)
     print(evaluation.conclusion, file=sys.stderr)

@@ -39,7 +39,7 @@ def read_file(
     `codes` names, numbers stand for things, so 1.10 stays apart from 1.1. `encoding` is that of
     delimited text, since the other forms have their own.
     """
-    if is_gzipped(path := _existing(path)):
+    if is_gzipped(path := existing(path)):
         check_gzip(path)
     with _typed_table(path) as table:
         if table is None:
@@ -59,7 +59,7 @@ def read_file(
 
 def read_names(path: str | PathLike[str], encoding: str = UTF8) -> list[str]:
     """The names of the columns that `read_file` would give."""
-    with _typed_table(path := _existing(path)) as table:
+    with _typed_table(path := existing(path)) as table:
         return Layout.of(path, encoding).names if table is None else table.columns
 
 
@@ -84,7 +84,7 @@ def read_openml(data_id: int) -> tuple[dict[str, np.ndarray], list[str], list[st
     return columns, found.target_names, list(found.categories)
 
 
-def _existing(path: str | PathLike[str]) -> Path:
+def existing(path: str | PathLike[str]) -> Path:
     path = Path(path).expanduser()
     if not path.is_file():
         raise FileNotFoundError(f"{path}: no such file")

@@ -204,8 +204,9 @@ class Schema:
         return columns_of_tokens(self, tokens, requests)
 
     def names(self, action: Any) -> list[str]:
-        """The names of a decision's (B,) actions."""
-        return [self.actions[index] for index in as_array(action).reshape(-1).tolist()]
+        """The names of a decision's (B,) actions. Those that have none go by their indices."""
+        indices = as_array(action).reshape(-1).tolist()
+        return [self.actions[index] if self.actions else str(index) for index in indices]
 
     def compact(self, rows: Any) -> tuple[np.ndarray, np.ndarray]:
         """(B, p) numbers, and (B, q) the index of the feature that each text turns on.

@@ -2,6 +2,7 @@
 
 from torchcb.logs import estimators, intervals
 from torchcb.logs.evaluation import evaluate
+from torchcb.logs.formats.wabbit import parse_vw
 from torchcb.logs.learning import warm_start
 from torchcb.logs.log import Log
 from torchcb.logs.report import Estimate, Evaluation
@@ -15,5 +16,6 @@ __all__ = [
     "estimators",
     "evaluate",
     "intervals",
+    "parse_vw",
     "warm_start",
 ]

@@ -3,6 +3,8 @@
 import math
 from typing import Any
 
+from torch import Tensor
+
 from torchcb.core import Spec
 from torchcb.core.checks import check_number, check_range, check_seed
 from torchcb.logs import estimators
@@ -10,7 +12,7 @@ from torchcb.logs.clusters import Clusters
 from torchcb.logs.importance_weights import Weighed, weigh
 from torchcb.logs.intervals import Interval, cressie_read_interval, padded_interval
 from torchcb.logs.log import Log
-from torchcb.logs.report import Estimate, Evaluation
+from torchcb.logs.report import Estimate, Evaluation, left_out
 
 #: Below these, the effective sample size and the count of unusual rewards earn a warning.
 FEW_ROWS, FEW_REWARDS = 200, 30
@@ -48,7 +50,8 @@ def evaluate(
             actions of a deterministic policy; or "uniform". By default, the log's own `target`.
         model: (n, K) predicted rewards, or an oracle, fitted to other rows; or a function that
             builds an oracle from a spec, to be cross-fitted; or False, for the estimators that
-            need none. By default the log's own `model`, or else a cross-fitted `Ridge`.
+            need none. By default the log's own `model`, or else a cross-fitted `Ridge`, or
+            `Hashed` where there are tokens.
             Columns, as a target's, are in the order of `log.action_names`.
         cluster: The name of a column, or (n,) values, equal for rows that are not independent,
             such as one user's. By default, the log's own `cluster`.
@@ -74,39 +77,52 @@ def evaluate(
     if cluster is not None:
         log = log.clustered(cluster)
     rows = weigh(log, target, model, check_seed(seed), progressive, held_out)
-    return IntervalBuilder(rows, bounds, confidence).evaluation(switch, shrinkage)
+    return IntervalBuilder(rows, bounds, confidence).evaluation(switch, shrinkage, log.unlabelled)
 
 
 class IntervalBuilder:
-    """Puts intervals on the estimates of one log, and says what they are worth."""
+    """Puts intervals on the estimates of one log, and says what they are worth.
+
+    Where rows were dropped, every mean over the rows is weighted by their shares.
+    """
 
     def __init__(self, rows: Weighed, bounds: Interval | None, confidence: float) -> None:
-        self.rows, self.confidence, weight = rows, confidence, rows.weight
+        self.rows, self.confidence = rows, confidence
+        self.weight = weight = self.scaled(rows.weight)
         least, most = (end.item() for end in rows.reward.aminmax())
         self.low, self.high = bounds or (least, most)
-        self.logged, self.spread = rows.reward.mean().item(), rows.reward.std().item()
+        self.logged, self.spread = self.scaled(rows.reward).mean().item(), rows.reward.std().item()
         self.mean, self.largest = weight.mean().item(), weight.max().item()
         self.ips = estimators.ips(weight, rows.reward).item()
         self.clusters = Clusters(rows.cluster, weight)
         self.clustered = self.clusters.count < len(weight)
-        self.error = math.sqrt(self.clusters.variance_of_mean(weight)) + 1e-9
+        self.error = math.sqrt(self.clusters.variance_of_mean(self.centred(rows.weight))) + 1e-9
         self.effective = estimators.effective_sample_size(weight).item() if self.largest else 0.0
         self.unusual = min(
             int(((rows.reward != usual) & (weight > 0)).count_nonzero()) for usual in (least, most)
         )
 
-    def evaluation(self, switch: float, shrinkage: float) -> Evaluation:
-        rows, weight, reward = self.rows, self.rows.weight, self.rows.reward
+    def scaled(self, terms: Tensor) -> Tensor:
+        """Terms whose plain mean is the weighted mean of these."""
+        return terms if self.rows.share is None else terms * self.rows.share
+
+    def centred(self, terms: Tensor) -> Tensor:
+        """Terms whose plain mean varies as the weighted mean of these does, which is a ratio."""
+        return terms if self.rows.share is None else self.scaled(terms - self.scaled(terms).mean())
+
+    def evaluation(self, switch: float, shrinkage: float, unlabelled: int) -> Evaluation:
+        rows, weight, reward = self.rows, self.weight, self.rows.reward
         estimates, lifts = {}, {}
         estimates["ips"], _ = self.weighted(self.ips)
         value = estimators.snips(weight, reward).item()
         estimates["snips"], lifts["snips"] = self.weighted(value, normalised=True)
         if rows.predicted is not None and rows.direct is not None:
-            parts = weight, reward - rows.predicted, rows.direct
-            estimates["dm"] = Estimate(rows.direct.mean().item())
+            residual, direct = reward - rows.predicted, self.scaled(rows.direct)
+            parts = rows.weight, self.scaled(residual), direct
+            estimates["dm"] = Estimate(direct.mean().item())
             value = estimators.doubly_robust(*parts).item()
             estimates["dr"], _ = self.weighted(value, modelled=True)
-            value = estimators.self_normalised_dr(*parts).item()
+            value = estimators.self_normalised_dr(weight, residual, direct).item()
             estimates["sndr"], lifts["sndr"] = self.weighted(value, modelled=True, normalised=True)
             estimates["switch_dr"] = Estimate(estimators.switch_dr(*parts, switch).item())
             estimates["shrinkage_dr"] = Estimate(estimators.shrinkage_dr(*parts, shrinkage).item())
@@ -124,9 +140,11 @@ class IntervalBuilder:
             verdict,
             *figures,
             self.confidence,
-            self.warnings(),
+            [left_out(unlabelled)] * bool(unlabelled) + self.warnings(),
             list(rows.actions),
             None if rows.cluster is None else self.clusters.count,
+            rows.candidates,
+            unlabelled,
         )
 
     def weighted(
@@ -144,7 +162,7 @@ class IntervalBuilder:
             return Estimate(centre), Estimate(centre - self.logged)
         predicted, direct = (rows.predicted, rows.direct) if modelled else (None, None)
         residual = rows.reward if predicted is None else rows.reward - predicted
-        shift = estimators.snips(rows.weight, residual).item() if normalised else 0
+        shift = estimators.snips(self.weight, residual).item() if normalised else 0
         scale = 1 / self.mean if normalised else 1
         terms = (residual - shift).mul_(rows.weight).mul_(scale)
         if direct is not None:
@@ -153,12 +171,13 @@ class IntervalBuilder:
         heaviest = max(self.largest, self.clusters.typical_weight) * scale
         surprise = heaviest * (self.low - most), heaviest * (self.high - least)
         down, up = self.allowance(centre, least, most)
-        low, high = padded_interval(centre, terms, surprise, self.confidence, self.clusters)
+        allowed = surprise, self.confidence, self.clusters
+        low, high = padded_interval(centre, self.centred(terms), *allowed)
         estimate = Estimate(centre, *self.clipped(low + down, high + up))
         if not normalised:
             return estimate, Estimate(None)
         terms -= rows.reward
-        low, high = padded_interval(centre, terms, surprise, self.confidence, self.clusters)
+        low, high = padded_interval(centre, self.centred(terms), *allowed)
         ends = self.clipped(low + down, high + up)
         return estimate, Estimate(centre - self.logged, *(end - self.logged for end in ends))
 
@@ -184,12 +203,13 @@ class IntervalBuilder:
 
     def cressie_read(self, snips: Estimate) -> Estimate:
         """Its interval rests on many independent rows, and takes in SNIPS's without them."""
-        weight, reward = self.rows.weight, self.rows.reward
+        weight, reward = self.weight, self.rows.reward
         value = estimators.cressie_read(weight, reward).item()
         if snips.low is None or snips.high is None:
             return Estimate(value)
         low, high = cressie_read_interval(weight, reward, (self.low, self.high), self.confidence)
-        if self.clustered or self.unusual < FEW_REWARDS or self.rows.unsupported > self.error:
+        dependent = self.clustered or self.rows.share is not None
+        if dependent or self.unusual < FEW_REWARDS or self.rows.unsupported > self.error:
             low, high = min(low, snips.low), max(high, snips.high)
         return Estimate(value, low, high)
 

@@ -12,6 +12,8 @@ from torchcb.data import Column, parse
 from torchcb.data.columns import as_array, is_number, refuse_doubtful_actions, spelling
 
 MAX_ACTIONS = 100_000
+#: The parts of a log that have an entry for each action.
+MATRICES = ("target", "model", "probs", "mask", "action_features")
 #: A stray value has at most this share of the rows, and its rows stand for less than this share.
 STRAY_ROWS, STRAY_REACH = 0.01, 0.05
 NAME_THEM = "list them all in actions (--actions)"

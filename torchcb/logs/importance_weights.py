@@ -12,8 +12,9 @@ from torch import Tensor
 from torchcb.agents import Agent, uniform
 from torchcb.core import pick, seeded
 from torchcb.core.checks import as_tensor, check_finite, check_rows, check_shape
+from torchcb.logs.dropped import shares_of
 from torchcb.logs.fields import as_choices, numbered, rename
-from torchcb.logs.learning import CrossFit, Progressive, probs_on
+from torchcb.logs.learning import CrossFit, Progressive, context_for, widened
 from torchcb.logs.log import Log
 from torchcb.logs.overlap import refuse_learned_rows
 from torchcb.oracles import Oracle
@@ -37,6 +38,8 @@ class Weighed:
             Where the log does not say, those are the actions that it never shows.
         actions: The names of the actions that the target chose among.
         cluster: (n,) the rows' clusters, if they have them.
+        share: (n,) the rounds that each row stands for over their mean, if rows were dropped.
+        candidates: If each request has its own actions, the most that one has.
     """
 
     weight: Tensor
@@ -47,6 +50,8 @@ class Weighed:
     unsupported: float
     actions: list[str]
     cluster: Tensor | None
+    share: Tensor | None
+    candidates: int | None
 
 
 @torch.no_grad()
@@ -73,6 +78,7 @@ def weigh(
     predicted, direct = (torch.empty_like(weight) if oracle else None for _ in range(2))
     never = torch.bincount(log.action, minlength=len(log.action_names)) == 0
     least, most = math.inf, -math.inf
+    share = None if log.pdrop is None else shares_of(log.pdrop)
     ones = weight.new_ones(len(never))
     for rows, part in log.tiles():
         probs = policy(rows, part).double()
@@ -84,7 +90,8 @@ def weigh(
             check_rows("target", weight, valid, "probabilities, none negative, whose sum is 1")
         weight[rows] = pick(probs, part.action) / total / torch.as_tensor(part.propensity)
         if (barred := _barred(part, never)) is not None:
-            unsupported += ((probs * barred) @ ones / total).sum().item()
+            lost = (probs * barred) @ ones / total
+            unsupported += (lost if share is None else lost * share[rows]).sum().item()
         if oracle and predicted is not None and direct is not None:
             means = oracle(rows, part).double()
             least, most = min(least, means.min().item()), max(most, means.max().item())
@@ -92,15 +99,17 @@ def weigh(
     if direct is not None:
         check_finite("model", direct)
     unsupported /= len(log)
-    extremes, names = (least, most), log.action_names
-    return Weighed(weight, log.reward, predicted, direct, extremes, unsupported, names, log.cluster)
+    names, candidates = ([], len(never)) if log.has_candidates else (log.action_names, None)
+    parts = weight, log.reward, predicted, direct, (least, most), unsupported
+    return Weighed(*parts, names, log.cluster, share, candidates)
 
 
 def _barred(log: Log, never: Tensor) -> Tensor | None:
     """(B, K) or (K,) True for the actions that the logger could not play, if there are any."""
     if log.probs is not None:
         return log.probs == 0
-    barred = never if log.action_features is None and never.any() else None
+    by_place = log.has_candidates or log.action_features is not None
+    barred = never if not by_place and never.any() else None
     if log.mask is not None:
         barred = ~log.mask if barred is None else barred | ~log.mask
     if log.propensity is not None and (certain := log.propensity == 1).any():
@@ -112,7 +121,7 @@ def _barred(log: Log, never: Tensor) -> Tensor | None:
 
 def _policy(log: Log, target: Any) -> Source:
     if isinstance(target, Agent):
-        return _of_agent(lambda part: probs_on(target, part))
+        return _of_agent(lambda part: target.probs(context_for(target, part)))
     if isinstance(target, str) and target == "uniform":
         if log.mask is not None:
             return lambda _, part: uniform(torch.as_tensor(part.mask))
@@ -183,5 +192,6 @@ def _matrix(name: str, value: Any, log: Log) -> Tensor:
 
 
 def _of_each_action(name: str, values: Tensor, log: Log) -> Tensor:
+    values = widened(values, log)
     check_shape(name, values, (len(log), len(log.action_names)))
     return values.cpu()

@@ -1,15 +1,21 @@
 """Learning from a log: warm starts, progressive evaluation, and reward models for evaluation."""
 
 import copy
+import logging
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 
 from torchcb.agents import Agent
-from torchcb.core import Context, Decision, Spec, generator, pick, seeded
+from torchcb.core import Context, Decision, Requests, Spec, generator, pick, seeded
+from torchcb.core.inputs import count_actions
+from torchcb.logs.dropped import shares_of
 from torchcb.logs.log import Log
-from torchcb.oracles import Oracle, Ridge
+from torchcb.logs.report import left_out
+from torchcb.oracles import Hashed, Oracle, Ridge
 from torchcb.oracles.adapter import predict, undone_on_error, update_oracle
 
 FOLDS = 3
@@ -27,12 +33,14 @@ def warm_start(agent: Agent, log: Log) -> None:
     """
     if not isinstance(agent, Agent):
         raise ValueError(f"agent: expected a torchcb.Agent, got {type(agent).__name__}")
-    log = log.under(agent.schema).in_time_order()
+    log, unlabelled = log.under(agent.schema).in_time_order(), log.unlabelled
     if hasattr(agent, "warm_start"):
         agent.warm_start(log.context)  # type: ignore[operator]
     else:
-        _replay(agent, log)
+        _replay(agent, restored(log))
     agent.schema = agent.schema or log.schema
+    if unlabelled:
+        logging.getLogger(__name__).warning(left_out(unlabelled))
 
 
 def _replay(agent: Agent, log: Log) -> None:
@@ -42,11 +50,12 @@ def _replay(agent: Agent, log: Log) -> None:
     # Forgetting goes by rounds, so the log must come after whatever the agent knows already.
     forgets = any(getattr(part, "half_life", None) for part in agent.modules())
     first = agent.rounds if forgets and agent.learned else agent.rounds - len(log)
-    with undone_on_error(agent):
-        for start in range(0, len(log), BATCH):
-            part = log[start : start + BATCH]
+    with _undone_on_error(agent):
+        for start, part in _batches(log):
             try:
-                agent.learn(_as_decision(part, first + start), part.reward)
+                agent.learn(
+                    _as_decision(part, context_for(agent, part), first + start), part.reward
+                )
             except ValueError as error:
                 if not start:
                     raise
@@ -56,21 +65,54 @@ def _replay(agent: Agent, log: Log) -> None:
         agent.row_sketch.flush()  # the log's x is the caller's, who may overwrite it
 
 
-def _as_decision(log: Log, first_round: int) -> Decision:
-    context = log.context
-    context.round += first_round
+@contextmanager
+def _undone_on_error(agent: Agent) -> Iterator[None]:
+    """An agent that takes new names gets new parts, so the old ones are put back first."""
+    with undone_on_error(agent):
+        parts = dict(vars(agent))
+        try:
+            yield
+        except BaseException:
+            vars(agent).update(parts)
+            raise
+
+
+def _batches(log: Log) -> Iterator[tuple[int, Log]]:
+    """Tokens take far more room than the text that they come from, so those go by tiles."""
+    if log.spec.tokens:
+        return ((rows.start, part) for rows, part in log.tiles())
+    return ((start, log[start : start + BATCH]) for start in range(0, len(log), BATCH))
+
+
+def restored(log: Log) -> Log:
+    """With each row repeated to stand in for those like it that were dropped."""
+    return log if log.copies is None else log[torch.repeat_interleave(log.copies)]
+
+
+def context_for(agent: Agent, log: Log) -> Context:
+    """The context of a log that is under the agent's schema. It names any actions that are new."""
+    context, names = log.context, log.action_names
+    if log.contexts.raw and agent.schema and agent.schema.actions and agent.schema.actions != names:
+        context.requests = Requests([{}] * len(log), [list(names)] * len(log))
+    if len(context.tensors()) == 1:  # nothing else says how many rounds there are
+        context.mask = log.action.new_ones(len(log), len(names), dtype=torch.bool)
+    return context
+
+
+def widened(values: Tensor, log: Log) -> Tensor:
+    """(B, K) values, for requests that may all have fewer actions than the log's K."""
+    if not log.has_candidates or values.ndim != 2:
+        return values
+    return torch.nn.functional.pad(values, (0, max(len(log.action_names) - values.shape[1], 0)))
+
+
+def _as_decision(log: Log, context: Context, first_round: int) -> Decision:
+    context = replace(context, round=torch.arange(len(log), device="cpu") + first_round)
+    count = count_actions(context, None) or len(log.action_names)
     propensity = torch.ones_like(log.reward) if log.propensity is None else log.propensity
-    unknown = log.reward.new_tensor(torch.nan).expand(len(log), len(log.action_names))
-    return Decision(context, log.action, propensity, unknown if log.probs is None else log.probs)
-
-
-def probs_on(agent: Agent, log: Log) -> Tensor:
-    """(n, K) the agent's probabilities in the log's contexts."""
-    context = log.context
-    if context.x is None and context.action_features is None and context.mask is None:
-        shape = len(log), len(log.action_names)  # nothing else says how many rounds there are
-        context.mask = log.action.new_ones(shape, dtype=torch.bool)
-    return agent.probs(context)
+    unknown = log.reward.new_tensor(torch.nan).expand(len(log), count)
+    probs = unknown if log.probs is None else log.probs[:, :count]
+    return Decision(context, log.action, propensity, probs)
 
 
 class Progressive:
@@ -96,10 +138,14 @@ class Progressive:
         agent, scored, start = self.agent, [], 0
         while start < len(log):
             part = log[start : start + min(max(int(STEP_SHARE * self.rows), 1), STEP_LIMIT)]
-            scored.append(probs_on(agent, part))
-            decision = _as_decision(part, agent.rounds)
-            agent.rounds += len(part)
-            agent.learn(decision, part.reward)
+            context = context_for(agent, part)
+            scored.append(widened(agent.probs(context), part))
+            decision, reward = _as_decision(part, context, agent.rounds), part.reward
+            if part.copies is not None:
+                rows = torch.repeat_interleave(part.copies)
+                decision, reward = decision[rows], reward[rows]
+            agent.rounds += len(reward)
+            agent.learn(decision, reward)
             start, self.rows = start + len(part), self.rows + len(part)
         return torch.cat(scored)
 
@@ -112,21 +158,24 @@ class CrossFit:
 
     Args:
         log: The rows. Those of one cluster share a fold.
-        build: Makes an oracle from a spec. By default, `Ridge`.
+        build: Makes an oracle from a spec. By default, `Ridge`, or `Hashed` for tokens.
         seed: Fixes the folds.
     """
 
     def __init__(self, log: Log, build: Callable[[Spec], Oracle] | None, seed: int) -> None:
         self.low, self.high = log.reward.min().item(), log.reward.max().item()
-        self.actions, self.mean, spec = len(log.action_names), log.reward.mean().item(), log.spec
+        share = None if log.pdrop is None else shares_of(log.pdrop)
+        self.mean = (log.reward if share is None else share * log.reward).mean().item()
+        self.actions, spec = len(log.action_names), log.spec
         self.fold = _folds(log, generator(seed, "folds"))
         with seeded(seed, "cross-fit"):
-            self.oracles = [build(spec) if build else Ridge(spec, 10) for _ in range(FOLDS)]
+            self.oracles = [(build or _plain_model)(spec) for _ in range(FOLDS)]
             for rows, part in log.tiles():
                 context = part.context
                 context.round += rows.start
                 for fold, oracle in enumerate(self.oracles):
-                    if len(rest := (self.fold[rows] != fold).nonzero().squeeze(1)):
+                    copies = (self.fold[rows] != fold) * (1 if part.copies is None else part.copies)
+                    if len(rest := torch.repeat_interleave(copies)):
                         update_oracle(
                             oracle, context[rest], part.action[rest], part.reward[rest], None
                         )
@@ -134,15 +183,16 @@ class CrossFit:
         for rows, part in log.tiles():
             for own, means in self._held_out(rows, part.context):
                 offset = pick(means, part.action[own]).double() - self.mean
-                agreement += offset.dot(part.reward[own] - self.mean).item()
-                size += offset.dot(offset).item()
+                weighed = offset if share is None else offset * share[rows][own]
+                agreement += weighed.dot(part.reward[own] - self.mean).item()
+                size += weighed.dot(offset).item()
         self.trust = min(max(agreement / (size or 1), 0), 1)
 
     def __call__(self, rows: slice, context: Context) -> Tensor:
         """(B, K) predictions for these rows, kept within the range of the rewards."""
-        predictions = torch.empty(len(context), self.actions, dtype=torch.float64, device="cpu")
+        predictions = torch.zeros(len(context), self.actions, dtype=torch.float64, device="cpu")
         for own, means in self._held_out(rows, context):
-            predictions.index_copy_(0, own, means.double())
+            predictions[:, : means.shape[1]].index_copy_(0, own, means.double())
         predictions.sub_(self.mean).mul_(self.trust).add_(self.mean)
         return predictions.clamp_(self.low, self.high)
 
@@ -152,6 +202,10 @@ class CrossFit:
         for fold, oracle in enumerate(self.oracles):
             if len(own := (self.fold[rows] == fold).nonzero().squeeze(1)):
                 yield own, predict(oracle, context[own], None)
+
+
+def _plain_model(spec: Spec) -> Oracle:
+    return Hashed(spec) if spec.tokens else Ridge(spec, 10)
 
 
 def _folds(log: Log, stream: torch.Generator) -> Tensor:

@@ -12,8 +12,16 @@ import torch
 from torch import Tensor
 
 from torchcb.agents import Agent
-from torchcb.agents.sketch import CONTEXT_MASK, RowSketch, hash_roughly, hash_rows, with_outcome
+from torchcb.agents.sketch import (
+    CONTEXT_MASK,
+    RowSketch,
+    as_batch,
+    hash_roughly,
+    hash_rows,
+    with_outcome,
+)
 from torchcb.core import generator
+from torchcb.logs.dropped import shares_of
 from torchcb.logs.log import Log
 
 #: The e-value at which matching rows are taken for learned ones. The bound is loose for them.
@@ -39,23 +47,31 @@ def refuse_learned_rows(agent: Agent, log: Log) -> None:
 
 
 def _has_learned(sketch: RowSketch, log: Log) -> bool:
-    keys, rough = (torch.cat(tiles) for tiles in zip(*_hashes(log), strict=True))
+    keys, rough, action = (torch.cat(tiles) for tiles in zip(*_hashes(log), strict=True))
     # A ledger logs rows in the order that it learns them, and a warm start learns in time order.
     in_time = log.time_order()
     orders: list[Tensor | slice] = [slice(None)] if in_time is None else [slice(None), in_time]
+    if log.copies is not None:
+        rows = torch.arange(len(log), device="cpu")[orders[-1]]
+        orders.insert(0, rows.repeat_interleave(log.copies[rows]))
     propensity, contexts = torch.as_tensor(log.propensity), keys & CONTEXT_MASK
+    if log.pdrop is not None:  # among the rows that were kept, an action has other chances
+        propensity = (propensity / shares_of(log.pdrop)).clamp(max=1)
     groups, last = [contexts] if log.cluster is None else [contexts, log.cluster], orders[-1]
-    kept = max(_kept_share(group[last], log.action[last], propensity[last]) for group in groups)
+    kept = max(_kept_share(group[last], action[last], propensity[last]) for group in groups)
 
     known, chance = torch.cat([sketch.sample, sketch.latest]).unique(), propensity.clamp(min=kept)
-    by_row = matching_rows(known, keys, log.action, chance)
+    by_row = matching_rows(known, keys, action, chance)
     if len(sketch.rough):
-        by_row = max(by_row, matching_rows(sketch.rough.unique(), rough, log.action, chance))
+        by_row = max(by_row, matching_rows(sketch.rough.unique(), rough, action, chance))
     runs = [(part[:RUN], sketch.stride) for part in sketch.sample.chunk(RUNS)]
     runs.append((sketch.latest[-RUN:], 1))
     if kept and len(keys) <= sketch.rows:  # rare rewards say too little in a short run
         runs.append((sketch.sample, sketch.stride))
-    by_log = [matching_counts(sketch.sample, keys), matching_rewards(sketch.sample, keys, log)]
+    by_log = [
+        matching_counts(sketch.sample, keys),
+        matching_rewards(sketch.sample, keys, action, log.reward),
+    ]
     for order in orders:
         rows = keys[order]
         chance = _chance_in_turn(rows, log.reward[order]) if kept else propensity[order]
@@ -138,7 +154,7 @@ def matching_run(run: Tensor, stride: int, keys: Tensor, chance: Tensor) -> floa
     return -chance[int(starts) :: stride][: len(run)].log().sum().item() - math.log(places)
 
 
-def matching_rewards(sample: Tensor, keys: Tensor, log: Log) -> float:
+def matching_rewards(sample: Tensor, keys: Tensor, action: Tensor, reward: Tensor) -> float:
     """Evidence from known contexts whose rewards are the known ones, whenever their actions are.
 
     That is a log made by drawing new actions for the rows of a table. Each row's reward is set
@@ -155,8 +171,8 @@ def matching_rewards(sample: Tensor, keys: Tensor, log: Log) -> float:
         return 0.0
     rows = lone.nonzero().squeeze(1)
     rows = rows[torch.randperm(len(rows), generator=generator(0, "swap"), device="cpu")]
-    rows = rows[log.action[rows].argsort(stable=True)]
-    swapped = with_outcome(keys[rows], log.action[rows], log.reward[rows].roll(1))
+    rows = rows[action[rows].argsort(stable=True)]
+    swapped = with_outcome(keys[rows], action[rows], reward[rows].roll(1))
     own, other = (torch.isin(hashes, sample).double() for hashes in (keys[rows], swapped))
     return _bet(1 + own - other)
 
@@ -172,12 +188,11 @@ def matching_counts(sample: Tensor, keys: Tensor) -> float:
     return ((counts + 1).lgamma() - counts * (counts / n).log()).sum().item() - math.lgamma(n + 1)
 
 
-def _hashes(log: Log) -> Iterator[tuple[Tensor, Tensor]]:
-    """The exact and the rough hashes of each tile."""
+def _hashes(log: Log) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
+    """The exact and the rough hashes of each tile, and what its actions are known by."""
     for _, part in log.tiles():
-        context = part.context
-        rows = context.x, context.action_features, part.action, part.reward
-        yield hash_rows(*rows), hash_roughly(*rows)
+        rows = as_batch(part.context, part.action, part.reward)
+        yield hash_rows(*rows), hash_roughly(*rows), rows[2]
 
 
 def _copies(values: Tensor) -> Tensor:

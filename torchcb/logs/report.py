@@ -2,7 +2,15 @@
 
 from dataclasses import dataclass
 
+from torchcb.data.columns import counted
 from torchcb.logs.fields import listed
+
+
+def left_out(unlabelled: int) -> str:
+    return (
+        f"left out for want of a reward: {counted(unlabelled, 'unlabelled event')}. If those "
+        "earned nothing, log them with a reward of 0."
+    )
 
 
 @dataclass(frozen=True)
@@ -35,8 +43,10 @@ class Evaluation:
         unsupported: The target's probability on actions that the logger could not play.
         confidence: The intervals' level.
         warnings: Each reason why this log may not answer the question.
-        actions: The names of the actions, as they were read.
+        actions: The names of the actions, as they were read; none if each request has its own.
         clusters: The number of clusters, if the rows have them.
+        candidates: If each request has its own actions, the most that one has.
+        unlabelled: The number of events that were left out, since they have no reward.
     """
 
     estimates: dict[str, Estimate]
@@ -53,9 +63,16 @@ class Evaluation:
     warnings: list[str]
     actions: list[str]
     clusters: int | None = None
+    candidates: int | None = None
+    unlabelled: int = 0
 
     def __getitem__(self, estimator: str) -> Estimate:
         return self.estimates[estimator]
+
+    @property
+    def offered(self) -> str:
+        """The actions, in a few words."""
+        return f"up to {self.candidates:,} a request" if self.candidates else listed(self.actions)
 
     @property
     def conclusion(self) -> str:
@@ -72,8 +89,9 @@ class Evaluation:
             "logging policy": f"{self.logged:.4g}",
             f"lift, by {self.lift_by}": self.lift,
             "rows": f"{self.rows:,}",
+            **({"unlabelled events": f"{self.unlabelled:,}"} if self.unlabelled else {}),
             **({"clusters": f"{self.clusters:,}"} if self.clusters else {}),
-            "actions": f"{len(self.actions):,}: {listed(self.actions)}",
+            "actions": f"{len(self.actions):,}: " * bool(self.actions) + self.offered,
             "effective sample size": f"{self.effective_sample_size:,.0f}",
             "largest weight": f"{self.largest_weight:.4g}",
             "mean weight": f"{self.mean_weight:.4g}",

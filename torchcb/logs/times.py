@@ -123,7 +123,7 @@ def read_times(name: str, cells: np.ndarray) -> np.ndarray:
         column = Column(name, seconds, cells=cells)
     else:
         column = parse(name, cells, categorical=True)
-        seconds = np.array([_seconds(text) for text in column.categories or ()])[column.values]
+        seconds = np.array([as_seconds(text) for text in column.categories or ()])[column.values]
     expected = "a number, or a date such as 2024-01-31 23:59:00"
     column.refuse(~np.isfinite(seconds), expected, f"; {IN_ORDER}")
     return seconds
@@ -155,7 +155,8 @@ def _trend(times: np.ndarray) -> int:
     return int(np.sign(correlation)) if abs(correlation) >= TREND else 0
 
 
-def _seconds(text: str) -> float:
+def as_seconds(text: str) -> float:
+    """A number, or an ISO date as a Unix time; NaN for any other text."""
     try:
         return float(text)
     except ValueError:

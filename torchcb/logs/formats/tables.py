@@ -2,21 +2,29 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
 from torchcb.data import Column, find
-from torchcb.data.columns import as_list
-from torchcb.data.encoding import side_by_side
+from torchcb.data.columns import among, as_list
+from torchcb.data.encoding import coded, side_by_side
 from torchcb.data.schema import as_numbers
 from torchcb.logs import fields
 from torchcb.logs.clusters import as_clusters
+from torchcb.logs.fields import MATRICES
 from torchcb.logs.times import Times, as_times, is_timestamp, may_be_time
 from torchcb.serving import journal
 
-MATRICES = ("target", "model", "probs", "mask", "action_features")
 DISTRIBUTIONS = ("target", "probs")
+
+
+class Source(NamedTuple):
+    """A log as it was read: the arguments of `Log`, its columns of other roles, and its digest."""
+
+    arguments: dict[str, Any]
+    aside: dict[str, np.ndarray]
+    digest: str | None = None
 
 
 @dataclass(frozen=True)
@@ -35,6 +43,11 @@ class Roles:
     action_features: Any = None
     features: Sequence[str] | None = None
     drop: Sequence[str] = ()
+
+    @classmethod
+    def taken_from(cls, options: dict[str, Any]) -> "Roles":
+        """Take the options that name columns out of `options`."""
+        return cls(**{name: options.pop(name) for name in vars(cls()) if name in options})
 
     def among(self, names: Sequence[str]) -> "Roles":
         """The roles with their defaults filled in, and each name spelled as the table has it.
@@ -90,8 +103,49 @@ class Roles:
         return [name for name in names if name in needed]
 
 
-def arguments(columns: Mapping[str, np.ndarray], roles: Roles, actions: Any) -> dict[str, Any]:
-    """The arguments of `Log` apart from `time`, for roles that `Roles.among` gave."""
+def read(table: dict[str, np.ndarray], roles: Roles, options: dict[str, Any]) -> Source:
+    """A table with one row for each decision, and roles that `Roles.among` gave."""
+    schema, actions = options.get("schema"), options.get("actions")
+    encoded = journal.MARK in table
+    if actions is None and schema and not encoded and roles.action_features is None:
+        actions = schema.actions or None
+    digest = journal.read_digest(table) if encoded else None
+    if not len(table[roles.action]):
+        raise ValueError("log: expected at least one row, got none")
+    times, features, keep, aside = choose_features(table, roles, options)
+    parts = _arguments(table, roles, actions)
+    columns = {name: table[name] for name in features}
+    parts["features"] = _features(columns, options.get("kinds"), encoded)
+    return Source(options | {"keep": keep, "time": times} | parts, aside, digest)
+
+
+def choose_features(
+    table: Mapping[str, np.ndarray], roles: Roles, options: dict[str, Any]
+) -> tuple[Times, list[str], list[str], dict[str, np.ndarray]]:
+    """The times, the features, those to keep in any case, and the columns of time and cluster."""
+    schema = options.get("schema")
+    # `Roles.among` leaves in `drop` the columns that `features` names one by one.
+    keep = [*as_list(options.get("keep", ())), *among(roles.drop, roles.features or ())]
+    times = roles.times(table)
+    aside = {name for name in (*times.columns, roles.cluster) if isinstance(name, str)}
+    kept = among([*keep, *coded(options), *(schema.numbers if schema else ())], aside)
+    features = [name for name in roles.features or () if name not in aside - kept]
+    features += sorted(kept.difference(features))
+    return times._replace(columns=()), features, keep, {name: table[name] for name in aside}
+
+
+def outcomes(columns: Mapping[str, np.ndarray], roles: Roles) -> dict[str, Any]:
+    """The rewards, the propensities and the clusters."""
+    parts: dict[str, Any] = {"reward": as_numbers(roles.reward, columns[roles.reward])}
+    if roles.propensity is not None:
+        chance = Column(roles.propensity, as_numbers(roles.propensity, columns[roles.propensity]))
+        chance.refuse((chance.values <= 0) | (chance.values > 1), "above 0 and at most 1")
+        parts["propensity"] = chance.values
+    return parts | {"cluster": as_clusters(roles.cluster, columns, len(parts["reward"]))}
+
+
+def _arguments(columns: Mapping[str, np.ndarray], roles: Roles, actions: Any) -> dict[str, Any]:
+    """The arguments of `Log` apart from `features` and `time`."""
     played = fields.action_column(roles.action, columns[roles.action])
     parts: dict[str, Any] = {role: getattr(roles, role) for role in MATRICES}
     named = {role: part for role, part in parts.items() if isinstance(part, str)}
@@ -107,15 +161,7 @@ def arguments(columns: Mapping[str, np.ndarray], roles: Roles, actions: Any) -> 
     if (chosen := lists.get("target")) and not fields.holds_lists(columns[chosen]):
         parts["target"] = fields.action_column(lists.pop("target"), columns[chosen])
     parts |= _unpacked(columns, lists, parts["mask"])
-
-    reward = as_numbers(roles.reward, columns[roles.reward])
-    parts |= {"action": played, "reward": reward, "actions": actions}
-    if roles.propensity is not None:
-        chance = Column(roles.propensity, as_numbers(roles.propensity, columns[roles.propensity]))
-        chance.refuse((chance.values <= 0) | (chance.values > 1), "above 0 and at most 1")
-        parts["propensity"] = chance.values
-    parts["cluster"] = as_clusters(roles.cluster, columns, len(reward))
-    return parts | {"features": _features({name: columns[name] for name in roles.features or ()})}
+    return parts | {"action": played, "actions": actions} | outcomes(columns, roles)
 
 
 def _expand_all(wanted: str | Sequence[str], names: Sequence[str], role: str) -> list[str]:
@@ -198,14 +244,12 @@ def _unpacked(
     return parts | {"mask": allowed}
 
 
-def _features(table: dict[str, np.ndarray]) -> Any:
-    """One column of lists is x itself."""
-    for name, cells in table.items():
-        if fields.holds_lists(cells):
-            if len(table) > 1:
-                raise ValueError(
-                    f"column {name!r}: a column of lists must be the only feature; "
-                    f"drop it, or pass features=[{name!r}]"
-                )
-            return fields.stack(name, cells)[0]
+def _features(table: dict[str, np.ndarray], kinds: Any, encoded: bool) -> Any:
+    """A lone column of lists is x itself, if they are numbers of one shape and it has no kind."""
+    if len(table) == 1 and not kinds and fields.holds_lists(*table.values()):
+        try:
+            return fields.stack(*next(iter(table.items())))[0]
+        except ValueError:
+            if encoded:
+                raise
     return table or None
