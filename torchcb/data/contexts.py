@@ -82,11 +82,15 @@ def encode_requests(schema: "Schema", requests: Requests) -> Context:
     offers = list({id(offer): offer for offer in requests.actions}.values())
     sizes = np.array(list(map(len, requests.actions)))[:, None]
     mask, index = np.arange(sizes.max()) < sizes, None
+    flat = list(chain.from_iterable(offers))
     if len(offers) > 1:
         ends = dict(zip(map(id, offers), np.cumsum(list(map(len, offers))).tolist(), strict=True))
         starts = np.array([ends[id(offer)] for offer in requests.actions])[:, None] - sizes
-        index = starts + np.arange(sizes.max()) * mask
-    flat = list(chain.from_iterable(offers))
+        # An action that several lists share is encoded once.
+        known: dict[int, int] = {}
+        places = np.array([known.setdefault(id(action), len(known)) for action in flat])
+        flat = list({id(action): action for action in flat}.values())
+        index = places[starts + np.arange(sizes.max()) * mask]
     if schema.open:
         rows = _open_side([_row(row, schema.kinds) for row in requests.rows], "rows")
         actions = open_actions(flat, schema.kinds)

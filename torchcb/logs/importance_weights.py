@@ -172,8 +172,7 @@ def _model(log: Log, model: Any, seed: int) -> Source | None:
         return predictions
     if model is None or callable(model):
         with torch.enable_grad():
-            fitted = CrossFit(log, model, seed)
-        return lambda rows, part: fitted(rows, part.context)
+            return CrossFit(log, model, seed)
     return _given("model", model, log)
 
 

@@ -5,6 +5,7 @@ import logging
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from itertools import islice
 
 import torch
 from torch import Tensor
@@ -19,6 +20,8 @@ from torchcb.oracles import Hashed, Oracle, Ridge
 from torchcb.oracles.adapter import predict, undone_on_error, update_oracle
 
 FOLDS = 3
+#: The default model of tokens is fitted to about this many rows at most, evenly spread.
+HASHED_ROWS = 2**17
 #: Rows in one call of `learn`, so that a replay memory sees every row before it is overwritten.
 BATCH = 4096
 #: In progressive evaluation an agent learns at once this share of the rows so far, up to a limit.
@@ -170,7 +173,8 @@ class CrossFit:
         self.fold = _folds(log, generator(seed, "folds"))
         with seeded(seed, "cross-fit"):
             self.oracles = [(build or _plain_model)(spec) for _ in range(FOLDS)]
-            for rows, part in log.tiles():
+            step = -(-len(log) // HASHED_ROWS) if spec.tokens and not build else 1
+            for rows, part in islice(log.tiles(), 0, None, step):
                 context = part.context
                 context.round += rows.start
                 for fold, oracle in enumerate(self.oracles):
@@ -180,18 +184,23 @@ class CrossFit:
                             oracle, context[rest], part.action[rest], part.reward[rest], None
                         )
         agreement = size = 0.0
+        #: Tokens are slow to encode again, so each tile's predictions are kept.
+        self.kept: dict[int, list[tuple[Tensor, Tensor]]] = {}
         for rows, part in log.tiles():
-            for own, means in self._held_out(rows, part.context):
+            held_out = list(self._held_out(rows, part.context))
+            if spec.tokens:
+                self.kept[rows.start] = held_out
+            for own, means in held_out:
                 offset = pick(means, part.action[own]).double() - self.mean
                 weighed = offset if share is None else offset * share[rows][own]
                 agreement += weighed.dot(part.reward[own] - self.mean).item()
                 size += weighed.dot(offset).item()
         self.trust = min(max(agreement / (size or 1), 0), 1)
 
-    def __call__(self, rows: slice, context: Context) -> Tensor:
-        """(B, K) predictions for these rows, kept within the range of the rewards."""
-        predictions = torch.zeros(len(context), self.actions, dtype=torch.float64, device="cpu")
-        for own, means in self._held_out(rows, context):
+    def __call__(self, rows: slice, log: Log) -> Tensor:
+        """(B, K) predictions for this tile, kept within the range of the rewards."""
+        predictions = torch.zeros(len(log), self.actions, dtype=torch.float64, device="cpu")
+        for own, means in self.kept.get(rows.start) or self._held_out(rows, log.context):
             predictions[:, : means.shape[1]].index_copy_(0, own, means.double())
         predictions.sub_(self.mean).mul_(self.trust).add_(self.mean)
         return predictions.clamp_(self.low, self.high)

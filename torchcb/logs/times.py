@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from torchcb.data import Column, find, parse
-from torchcb.data.columns import DATE
+from torchcb.data.columns import DATE, read_number
 
 _TIME = r"time( ?stamp)?|date( ?time)?|ts|dt|epoch|when"
 _EVENT = r"event|log(ged)?|request(ed)?|decision|decided|impression|served|shown|sent|unix"
@@ -158,10 +158,9 @@ def _trend(times: np.ndarray) -> int:
 def as_seconds(text: str) -> float:
     """A number, or an ISO date as a Unix time; NaN for any other text."""
     try:
-        return float(text)
+        if ":" not in text and (number := read_number(text)) is not None:
+            return number
+        moment = datetime.fromisoformat(text)
     except ValueError:
-        try:
-            moment = datetime.fromisoformat(text)
-        except ValueError:
-            return np.nan
-    return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()
+        return np.nan
+    return (moment if moment.tzinfo else moment.replace(tzinfo=UTC)).timestamp()

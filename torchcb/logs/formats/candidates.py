@@ -9,7 +9,7 @@ import numpy as np
 
 from torchcb.core import Requests
 from torchcb.data import Column, Schema, find, parse
-from torchcb.data.columns import among, as_list, read_numbers
+from torchcb.data.columns import among, as_list, factorise, read_numbers
 from torchcb.data.groups import Groups
 from torchcb.data.kinds import holds_lists
 from torchcb.data.schema import as_numbers
@@ -215,11 +215,18 @@ class _Requests:
     def __call__(self, requests: np.ndarray) -> Requests:
         padded_rows, mask = self.groups.rows(requests)
         rows, shared = padded_rows[mask], {n: c[requests] for n, c in self.of_requests.items()}
-        own = records({name: cells[rows] for name, cells in self.of_candidates.items()}, len(rows))
+        columns = {name: cells[rows] for name, cells in self.of_candidates.items()}
+        names = [] if self.names is None else [self.names[rows]]
+        codes = np.array([factorise(cells)[0] for cells in (*names, *columns.values())], np.int64)
+        # Equal candidates become one object, which is encoded once.
+        _, first, index = np.unique(
+            codes.reshape(-1, len(rows)).T, return_index=True, return_inverse=True, axis=0
+        )
+        own = records({name: cells[first] for name, cells in columns.items()}, len(first))
         actions: list[Any] = list(map(as_action, own))
-        if self.names is not None:
-            named = zip(self.names[rows].tolist(), actions, strict=True)
+        if names:
+            named = zip(names[0][first].tolist(), actions, strict=True)
             actions = [{"id": name} | columns if columns else name for name, columns in named]
-        each = iter(actions)
+        each = map(actions.__getitem__, index.tolist())
         offers = [list(islice(each, size)) for size in self.groups.sizes[requests].tolist()]
         return Requests(records(shared, len(requests)), offers)

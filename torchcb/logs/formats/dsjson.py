@@ -68,6 +68,15 @@ class Event(msgspec.Struct, gc=False):
         return place, chance
 
 
+class Features(msgspec.Struct):
+    """A line's features, in parts that are still text, so that equal actions are parsed once."""
+
+    c: dict[str, msgspec.Raw]
+
+
+FEATURES, ACTIONS = msgspec.json.Decoder(Features), msgspec.json.Decoder(list[msgspec.Raw])
+
+
 def read(lines: Lines) -> dict[str, Any]:
     """The arguments of `Log`. An event with no cost, or with `_skipLearn`, is unlabelled."""
     decode, unlabelled = msgspec.json.Decoder(Event).decode, 0
@@ -134,17 +143,24 @@ class _Events:
     numbers: np.ndarray
 
     def __call__(self, events: np.ndarray) -> Requests:
-        requests = Requests([], [])
+        requests, known = Requests([], []), dict[bytes, Any]()
         for number in self.numbers[events].tolist():
             try:
-                context = msgspec.json.decode(self.lines.span(number, number + 1))["c"]
-                row = plain(from_json(context), "its features")
-                offer = [plain(as_action(from_json(a)), "an action") for a in context["_multi"]]
+                context = FEATURES.decode(self.lines.span(number, number + 1)).c
+                texts = list(map(bytes, ACTIONS.decode(context.pop("_multi"))))
+                shared = {key: msgspec.json.decode(value) for key, value in context.items()}
+                requests.rows.append(plain(from_json(shared), "its features"))
+                known |= {text: _action(text) for text in texts if text not in known}
             except (ValueError, RecursionError, OverflowError) as error:
                 raise self.lines.error(number, error) from None
-            tags = [action.get("_tag") for action in context["_multi"]]
-            if all(isinstance(tag, str) and tag for tag in tags) and len(set(tags)) == len(tags):
-                offer = [{"id": tag} | action for tag, action in zip(tags, offer, strict=True)]
-            requests.rows.append(row)
-            requests.actions.append(offer)
+            tags, unnamed, named = zip(*map(known.__getitem__, texts), strict=True)
+            requests.actions.append(list(named if len({*tags} - {""}) == len(tags) else unnamed))
         return requests
+
+
+def _action(text: bytes) -> tuple[str, dict[str, Any], dict[str, Any]]:
+    """An action's tag or "", its columns, and those with the tag as its name."""
+    features = msgspec.json.decode(text)
+    columns = plain(as_action(from_json(features)), "an action")
+    tag = features["_tag"] if isinstance(features.get("_tag"), str) else ""
+    return tag, columns, {"id": tag} | columns
