@@ -3,7 +3,9 @@ import copy
 import torch
 
 from torchcb import Spec, Uniform
-from torchcb.agents.sketch import LATEST, SAMPLE, hash_rows
+from torchcb.agents.sketch import LATEST, SAMPLE, RowSketch, as_batch, hash_rows
+from torchcb.core import Decision, Requests
+from torchcb.data import Schema
 
 
 def test_hashes_are_those_that_saved_files_hold():
@@ -52,3 +54,26 @@ def test_empty_batches_take_no_memory():
     agent = Uniform(Spec(1, 2))
     agent.learn(agent.act([[1.0]])[:0], [])
     assert not agent.row_sketch._recent
+
+
+def hashed(rows, actions, action):
+    context = Schema(open=True).context(Requests.of(rows, actions))
+    return hash_rows(*as_batch(context, torch.tensor(action), torch.ones(len(rows)))).tolist()
+
+
+def test_tokens_hash_alike_in_any_order_and_with_padding():
+    row, a, b = {"user": "u1", "age": 0.5}, {"id": "a", "tags": ["x"]}, {"id": "b", "size": 2}
+    [alone] = hashed([row], [a, b], [1])
+    wide, c = {"tags": list("pqrs")}, {"id": "c", "tags": list("xyz")}
+    assert hashed([dict(reversed(row.items())), wide], [[b, a], [a, b, c]], [0, 0])[0] == alone
+    others = [row | {"age": 0.25}, row | {"user": "u2"}, row, row]
+    assert len({alone, *hashed(others, [[a, b], [a, b], [a, b], [c, b]], [1, 1, 0, 1])}) == 5
+
+
+def test_rows_with_tokens_are_recorded_alike_one_by_one():
+    rows, sketch = [{"tags": list("abcd"[:count])} for count in (1, 4, 0, 2)], RowSketch()
+    for row in rows:
+        context, one = Schema(open=True).context(Requests.of(row, ["a", "b"])), torch.ones(1)
+        sketch.add(Decision(context, one.long(), one, one), one)
+    sketch.flush()
+    assert sketch.sample.tolist() == sketch.latest.tolist() == hashed(rows, ["a", "b"], [1] * 4)

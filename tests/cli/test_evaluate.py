@@ -173,3 +173,45 @@ def test_a_log_in_excels_encoding_gives_the_same_estimates(capsys, frame, tmp_pa
     frame.to_csv(path := tmp_path / "excel.csv", index=False, encoding="cp1252")
     assert main(["evaluate", str(path), "--json", "--encoding", "cp1252"]) == 0
     assert capsys.readouterr().out == expected
+
+
+def test_vowpal_wabbits_log_is_known_by_its_name_or_its_format(capsys, tmp_path):
+    text = "shared | u\n0:-1:0.5 | a\n| b\n\n| a\n| b\n\n| a\n0:0:0.25 | b\n| c\n"
+    for name, options in (("log.vw", []), ("log.txt", ["--format", "vw"])):
+        (path := tmp_path / name).write_text(text)
+        assert main(["evaluate", str(path), "--target", "uniform", "--json", *options]) == 0
+        out, err = capsys.readouterr()
+        assert json.loads(out)["ips"]["value"] == 0.5
+        assert "1 unlabelled event" in err
+        assert "up to 3 a request" in err
+    options = "--format", "vw"
+    assert main(["evaluate", str(path), *options, "--agent", "Bandit", "--progressive"]) == 0
+    assert main(["evaluate", str(path), *options]) == 1
+    assert "--target uniform" in capsys.readouterr().err
+
+
+def test_a_row_for_each_candidate_gives_the_same_estimates(capsys, frame, tmp_path):
+    expected = json.loads(run(capsys, frame, tmp_path, "--json")[1])
+    long = pd.concat(
+        frame.iloc[:, :5].assign(
+            request=frame.index, drink=name, target=frame[f"target_{name}"], model=0.25
+        )
+        for name in ("tea", "cola")
+    )
+    found = json.loads(run(capsys, long, tmp_path, "--json", "--group", "request")[1])
+    assert found == {name: pytest.approx(estimate) for name, estimate in expected.items()}
+
+
+@pytest.mark.parametrize("grouped", [False, True])
+def test_a_saved_bandit_reads_every_column(capsys, frame, tmp_path, grouped):
+    frame, group = frame.iloc[:, 1:5].assign(size=np.arange(600) % 97 / 2), {}
+    if grouped:
+        frame = pd.concat(frame.assign(request=frame.index, drink=d) for d in ("tea", "cola"))
+        group = {"group": "request"}
+    torchcb.warm_start(
+        agent := torchcb.Bandit(), torchcb.Log.from_table(frame[frame.index < 300], **group)
+    )
+    torchcb.save(agent, path := tmp_path / "agent.pt")
+    options = "--agent", str(path), "--model", "none", *["--group", "request"] * grouped
+    assert "is better" in run(capsys, frame[frame.index >= 300], tmp_path, *options)[1]
+    assert "has learned from" in run(capsys, frame, tmp_path, *options)[2]

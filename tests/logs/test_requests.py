@@ -8,9 +8,10 @@ import pandas as pd
 import pytest
 import torch
 
-from torchcb import Bandit, Log, SquareCB, evaluate, warm_start
+from torchcb import Bandit, Log, SquareCB, evaluate, save, warm_start
 from torchcb.envs import Table
 from torchcb.oracles import Ridge, default
+from torchcb.serving import journal
 
 DRINKS = {"Oslo": "tea", "Lima": "cola", "Pune": "juice"}
 
@@ -59,8 +60,7 @@ def from_a_table(labels=("tea", "cola", "juice")):
 
 
 def learns_and_knows_its_rows(agent, log):
-    fresh, (earlier, later) = copy.deepcopy(agent), log.split()
-    assert evaluate(log, fresh, False, progressive=True).verdict == "better"
+    earlier, later = log.split()
     warm_start(agent, earlier)
     report = evaluate(later, agent)
     assert (report.verdict, report["dm"].value > 0.6) == ("better", True)
@@ -89,6 +89,31 @@ def test_and_from_one_whose_actions_have_columns(tmp_path, challenger):
     log = ledger_log(tmp_path, action=lambda name: {"id": name, "tags": [name[0], "drink"]})
     assert log.has_candidates
     learns_and_knows_its_rows(CHALLENGERS[challenger](log), log)
+
+
+@pytest.mark.parametrize("challenger", ["Bandit", "table of fewer actions"])
+def test_progressive_evaluation_takes_requests_of_any_size(challenger, monkeypatch):
+    monkeypatch.setattr("torchcb.logs.learning.STEP_SHARE", 0.5)
+    log = Log.from_table(candidates(), group="request")
+    assert evaluate(log, CHALLENGERS[challenger](log), False, progressive=True).verdict == "better"
+
+
+def test_a_ledger_may_have_begun_with_encoded_rows(tmp_path):
+    agent, raw = from_a_table(("tea", "cola")), ledger_log(tmp_path)
+    decision = agent.act(rows := [{"age": 30, "city": "Oslo"}])
+    first = journal.lines(["first"], [-1], decision, torch.ones(1), agent.schema)
+    path = tmp_path / "log.jsonl"
+    path.write_bytes(first + path.read_bytes())
+    with pytest.raises(ValueError, match="pass the schema"):
+        Log.from_file(path)
+    warm_start(agent, raw)
+    save(agent, tmp_path / "checkpoint.pt")
+    log, expected = Log.from_file(path), raw.under(agent.schema)
+    assert torch.equal(log.context.x, torch.cat([agent.schema.encode(rows), expected.context.x]))
+    assert log.mask.tolist() == [[True, True, False], *expected.mask.tolist()]
+    assert log.action.tolist() == [decision.action, *expected.action.tolist()]
+    with pytest.raises(ValueError, match="has learned from"):
+        evaluate(log, agent)
 
 
 def test_a_ledgers_columns_may_come_and_go_or_be_dropped(tmp_path):
@@ -238,9 +263,9 @@ def test_an_ordinary_log_has_ids_lists_text_and_dates(tmp_path, challenger):
 
 
 def test_a_lone_column_of_lists_is_tags_unless_it_is_an_array():
-    frame = tagged(10)[["tags", "action", "reward", "propensity"]]
+    frame = tagged(30)[["tags", "action", "reward", "propensity"]]
     assert Log.from_table(frame).spec.tokens
-    assert Log.from_table(frame.assign(tags=[[1, 2]] * 10)).spec.features == 2
+    assert Log.from_table(frame.assign(tags=[[1, 2]] * 30)).spec.features == 2
     with pytest.raises(ValueError, match="expected named columns"):
         warm_start(Bandit(), Log(np.ones((2, 1)), [0, 1], [0, 1]))
 
@@ -260,6 +285,7 @@ def featured(seed, most, **columns):
 def test_a_logs_largest_k_does_not_limit_the_agent(challenger, columns):
     agent = CHALLENGERS[challenger](log := featured(0, 3, **columns))
     warm_start(agent, log)
-    assert evaluate(later := featured(1, 6, **columns), agent, False).verdict == "better"
+    later = featured(1, 6, **columns)
+    assert evaluate(later, agent, False).verdict == "better"
     warm_start(agent, later)
     assert (agent.learned, agent.schema.names([8])) == (800, ["8"])

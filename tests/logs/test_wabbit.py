@@ -125,7 +125,7 @@ def test_the_form_of_the_file_makes_no_difference(read, tmp_path, monkeypatch, t
         ("1:1:0 | a", "a probability above 0"),
         ("1:1:1.5 | a", "at most 1, got 1.5"),
         ("1:1:0.5 2:0:0.5 | a", "one action with a cost"),
-        ("red:1:0.5 | a", "actions from 1"),
+        ("red:1:0.5 | a", "a whole number as each action"),
         ("1:1:0.5| a", "a space after '1:1:0.5'"),
         ("1:1:0.5\t| a", "a space after"),
         ("1:1:0.", "features after a '|'"),
@@ -163,8 +163,8 @@ def test_a_bad_event_is_refused_with_its_line(read, old, new, message):
 @pytest.mark.parametrize(
     ("text", "options", "message"),
     [
-        ("| a\n| b\n", {}, "an event with a label, got 2 without"),
-        ("\n\n", {}, "an event with a label, got 0"),
+        ("| a\n| b\n", {}, "a label such as"),
+        ([{"a": [1]}], {}, "a _label_cost on some line"),
         (MULTI, {"actions": 3}, "actions: expected none"),
         (MULTI, {"reward": "click"}, "reward: expected none"),
         (MULTI, {"drop": ["Usr"]}, "drop: expected a column or a namespace"),

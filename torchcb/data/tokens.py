@@ -112,7 +112,8 @@ def _of_value(column: str, cell: str | float, kind: str | None) -> Bag:
             return _shared(column, WORD.findall(text.casefold())[:MAX_WORDS])
         case found if found.startswith("date"):
             if date := read_date(text, found):
-                return _of_date(column, date, timed=":" in text)
+                # A data frame gives a plain date as its midnight.
+                return _of_date(column, date, timed=":" in text and not text.endswith("T00:00:00"))
             if kind:
                 raise ValueError(f"column {column!r}: expected a date, got {cell!r:.40}")
     return (whole,)

@@ -92,10 +92,6 @@ def _read_wabbit(path: Path, encoding: str, format: str, options: dict[str, Any]
         parts = dsjson.read(lines)
     else:
         parts = wabbit.read(lines, actions, multiline=format == "vw-adf")
-    if not len(parts["reward"]):
-        raise ValueError(
-            f"{path}: expected an event with a label, got {parts['unlabelled']:,} without"
-        )
     parts["features"] = parts["features"].chosen(
         options.pop("features", None), options.pop("drop", ())
     )

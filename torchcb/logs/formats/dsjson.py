@@ -100,6 +100,8 @@ def read(lines: Lines) -> dict[str, Any]:
             if len(event.a) == len(event.p) == count:
                 ranks.extend(event.a)
                 chances.extend(event.p)
+    if not found:
+        raise ValueError(f"{lines.path}: expected a _label_cost on some line, got none")
     *whole, cost, propensity, pdrop, times = np.array(found).reshape(-1, 7).T.copy()
     numbers, sizes, action = np.array(whole, np.int64)
     return {
@@ -123,10 +125,7 @@ def _probs(
 ) -> np.ndarray | None:
     """(n, K) the logger's distributions, if every event has one that agrees with its label."""
     rows = np.arange(len(sizes))
-    if (
-        not 0 < len(places) == sizes.sum()
-        or not ((places >= 0) & (places < sizes.repeat(sizes))).all()
-    ):
+    if len(places) != sizes.sum() or not ((places >= 0) & (places < sizes.repeat(sizes))).all():
         return None
     ordered = np.zeros(len(places))
     ordered[(sizes.cumsum() - sizes).repeat(sizes) + places] = chances

@@ -97,6 +97,10 @@ def read(lines: Lines, actions: Any, multiline: bool) -> dict[str, Any]:
         multiline: An event has a line for each action. Otherwise the file shows whether it has.
     """
     scan = _Scan(lines)
+    if not len(scan.labelled):
+        raise ValueError(
+            f"{lines.path}: expected a label such as 1:0.5:0.25 on some line, got none"
+        )
     filled = scan.kind != BLANK
     edges = np.flatnonzero(np.diff(filled, prepend=False, append=False))
     first, stop = edges[::2], edges[1::2]  # of each run of lines that are not blank
@@ -183,9 +187,10 @@ def _single_line(scan: _Scan, actions: Any) -> dict[str, Any]:
     for place, allowed in scan.allowed.items():
         low[place], high[place] = min(allowed), max(allowed)
     base = int(not (low == 0).any())
+    lines.refuse(scan.labelled[low < 0], "expected a whole number as each action")
     if actions is None:
-        actions = min(int(high.max(initial=0)) + 1 - base, MAX_ACTIONS)
-        if actions < 2 and len(high) and low.min() >= 0:
+        actions = min(int(high.max()) + 1 - base, MAX_ACTIONS)
+        if actions < 2:
             raise ValueError(
                 f"{lines.path}: it shows one action; pass actions (--actions), how many there are"
             )
@@ -193,10 +198,8 @@ def _single_line(scan: _Scan, actions: Any) -> dict[str, Any]:
     count = check_count("actions", actions) if counted else len(actions)
     if count > MAX_ACTIONS:
         raise ValueError(f"actions: expected at most {MAX_ACTIONS:,}, got {count:,}")
-    wrong = (low < 0) | (high >= base + count)
-    lines.refuse(
-        scan.labelled[wrong], f"expected actions from {base} to {max(base + count - 1, 2)}"
-    )
+    wrong = high >= base + count
+    lines.refuse(scan.labelled[wrong], f"expected actions from {base} to {base + count - 1}")
     names = list(map(str, range(base, base + count) if counted else actions))
     mask = None
     if scan.allowed:
