@@ -96,10 +96,10 @@ def read(lines: Lines) -> dict[str, Any]:
             except (ValueError, RecursionError) as error:
                 raise lines.error(number, error) from None
             time = as_seconds(event.time) if event.time else math.nan
-            found.extend((number, count, place, event.cost, chance, event.pdrop or 0, time))
+            found.fromlist([number, count, place, event.cost, chance, event.pdrop or 0, time])
             if len(event.a) == len(event.p) == count:
-                ranks.extend(event.a)
-                chances.extend(event.p)
+                ranks.fromlist(event.a)
+                chances.fromlist(event.p)
     if not found:
         raise ValueError(f"{lines.path}: expected a _label_cost on some line, got none")
     *whole, cost, propensity, pdrop, times = np.array(found).reshape(-1, 7).T.copy()

@@ -22,6 +22,8 @@ from torchcb.logs.raw import RawRows
 BLANK, SHARED, UNLABELLED, LABELLED = range(4)
 #: What comes before a line's first bar.
 HEAD = re.compile(rb"\n([^|\n]*)")
+#: Most heads are one sound label, and perhaps a tag. Those are read together.
+USUAL = re.compile(rb"(\d{1,9}:-?\d{1,20}(?:\.\d*)?:(?:0\.0{0,9}[1-9]\d*|1)) (?:'[!-~]* |[!-~]*)")
 LABEL = re.compile(rf"\d+:{NUMBER.pattern}:(0?\.\d+|1\.?0*)|shared", re.ASCII)
 #: Features with neither of these are sound: a colon before anything but a plain word or a number of
 #: modest size, and a namespace with a scale.
@@ -136,21 +138,16 @@ class _Scan:
     def _block(self, first: int, stop: int) -> tuple[np.ndarray, np.ndarray]:
         parts = HEAD.split(b"\n" + self.lines.span(first, stop))
         heads, bodies = parts[1::2], parts[2::2]
-        places = {head: place for place, head in enumerate(dict.fromkeys(heads))}
+        distinct = list(dict.fromkeys(heads))
+        places = dict(zip(distinct, range(len(distinct)), strict=True))
         index = np.fromiter(map(places.__getitem__, heads), np.int64, len(heads))
         sizes = np.fromiter(map(len, bodies), np.int64, len(bodies))
-        labels, faults = [], []
-        for head in places:
-            try:
-                labels.append(read_label(head.decode()))
-            except ValueError as error:
-                faults.append((heads.index(head), str(error)))
-                break
-        spaces = np.fromiter((not head.strip() for head in places), bool, len(places))[index]
-        for line in np.flatnonzero((sizes == 0) & ~spaces)[:1].tolist():
-            faults.insert(
-                0, (line, f"expected features after a '|', got {heads[line].decode()!r:.60}")
-            )
+        table, lists, faults = _read_labels(distinct)
+        faults = [(heads.index(head), cause) for head, cause in faults]
+        barless = (sizes == 0) & (table[index, 0] != BLANK)
+        for line in np.flatnonzero(barless)[:1].tolist():
+            cause = f"expected features after a '|', got {heads[line].decode()!r:.60}"
+            faults.insert(0, (line, cause))
         for line in sorted(set(_doubtful(bodies, sizes))):
             try:
                 plain(from_text(bodies[line].decode()), "its features")
@@ -161,15 +158,32 @@ class _Scan:
             line, cause = min(faults, key=lambda fault: fault[0])
             raise self.lines.error(first + line, cause)
 
-        *numbers, lists = zip(*labels, strict=True)
-        table = np.array(numbers, np.float64).T
-        kind = np.where(sizes > 0, table[index, 0], BLANK).astype(np.int8)
+        kind = table[index, 0].astype(np.int8)
+        kind[(sizes > 0) & (kind == BLANK)] = UNLABELLED
         index = index[kind == LABELLED]
-        if any(lists):
-            listing = enumerate(map(lists.__getitem__, index.tolist()), self._count)
+        if lists:
+            listing = enumerate(map(lists.get, index.tolist()), self._count)
             self.allowed |= {place: allowed for place, allowed in listing if allowed}
         self._count += len(index)
         return kind, table[index, 1:]
+
+
+def _read_labels(heads: list[bytes]) -> tuple[np.ndarray, dict[int, tuple[int, ...]], list[Any]]:
+    """(n, 4) the numbers of each `Label`, the lists of allowed actions, and the first fault."""
+    labels = [(match := USUAL.fullmatch(head)) and match[1] for head in heads]
+    usual = np.fromiter(map(bool, labels), bool, len(heads))
+    table, lists = np.full((len(heads), 4), float(LABELLED)), dict[int, tuple[int, ...]]()
+    numbers = b":".join(filter(None, labels)).split(b":") if usual.any() else []
+    table[usual, 1:] = np.fromiter(map(float, numbers), float, len(numbers)).reshape(-1, 3)
+    for place in np.flatnonzero(~usual).tolist():
+        try:
+            label = read_label(text) if (text := heads[place].decode()).strip() else Label(BLANK)
+        except ValueError as error:
+            return table, lists, [(heads[place], str(error))]
+        table[place] = label[:4]
+        if label.allowed:
+            lists[place] = label.allowed
+    return table, lists, []
 
 
 def _doubtful(bodies: list[bytes], sizes: np.ndarray) -> Iterator[int]:
