@@ -7,7 +7,9 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+from torchcb.agents import Agent
 from torchcb.bandit import Bandit
+from torchcb.cli.options import read_kinds
 from torchcb.data import find, parse, read_file
 from torchcb.data.columns import among
 from torchcb.data.reading import read_names
@@ -79,6 +81,7 @@ def make_parser() -> ArgumentParser:
     add("--actions", nargs="+", metavar="NAME", help="their names, or one number: how many")
     add("--time", metavar="COLUMN", help="when each row happened, or none; by default, found")
     add("--cluster", metavar="COLUMN", help="equal for rows that are not independent, as a user's")
+    add("--pdrop", metavar="COLUMN", help="the probability that a row like this was dropped")
     add("--probs", metavar="PATTERN", help="the logger's probability of every action")
     add("--mask", metavar="PATTERN", help="1 where an action was allowed")
     for name, purpose in (
@@ -88,6 +91,8 @@ def make_parser() -> ArgumentParser:
         ("keep", "columns that are features, though they look like an index or an id"),
     ):
         add(f"--{name}", nargs="*", metavar="COLUMN", help=purpose)
+    add("--kinds", nargs="*", default=[], metavar="COLUMN=KIND", help="as for torchcb train")
+    add("--encoder", metavar="MODEL", help="a sentence-transformers model, for text")
     return parser
 
 
@@ -95,10 +100,7 @@ def main(arguments: list[str]) -> None:
     options = make_parser().parse_args(arguments)
     if options.progressive and not options.agent:
         raise ValueError("--progressive: expected --agent, the agent that is to learn")
-    agent = None
-    if options.agent:
-        is_new = options.agent == "Bandit" and not Path(options.agent).exists()
-        agent = Bandit(options.seed) if is_new else load(options.agent)
+    agent = read_agent(options)
     settings = ("reward_range", "confidence", "switch", "shrinkage", "seed")
     evaluation = evaluate(
         read_log(options, agent),
@@ -114,12 +116,26 @@ def main(arguments: list[str]) -> None:
         print(evaluation)
 
 
+def read_agent(options: Namespace) -> Agent | None:
+    if not options.agent:
+        return None
+    if options.agent == "Bandit" and not Path(options.agent).exists():
+        kinds = dict.fromkeys(options.categorical or (), "id") | read_kinds(options.kinds)
+        return Bandit(options.seed, encoder=options.encoder, kinds=kinds)
+    agent = load(options.agent)
+    if agent.schema and options.kinds:
+        raise ValueError(
+            "--kinds: expected none, since a saved agent reads columns as it learned them"
+        )
+    return agent
+
+
 def read_log(options: Namespace, agent: Any) -> Log:
     """The log, with no more of its columns than the evaluation needs."""
     columns = ("action", "reward", "propensity", "probs", "mask", "features", "drop", "categorical")
-    given = {
-        name: getattr(options, name) for name in (*columns, "keep", "cluster", "time", "group")
-    }
+    others = ("keep", "cluster", "time", "group", "pdrop", "encoder")
+    given = {name: getattr(options, name) for name in (*columns, *others)}
+    given["kinds"] = read_kinds(options.kinds) or None
     parts = {name: value for name, value in given.items() if value is not None}
     known = list(options.actions or ())
     if known:
@@ -154,9 +170,8 @@ def with_columns(
             del parts["features"]  # some other column names the candidates
     others = [name for name in names if name not in parts.get("features", ())]
     drop = list(parts.get("drop", ()))
-    if (
-        options.time != "none" and not options.progressive
-    ):  # the order does not matter, so times need not be readable
+    if options.time != "none" and not options.progressive:
+        # The order does not matter, so times need not be readable.
         times = [find(parts.pop("time"), names, "time")] if options.time else []
         drop += [name for name in others if name in times or is_timestamp(name)]
     if options.group:  # each row has its own candidate's number
@@ -175,7 +190,7 @@ def with_columns(
         parts["model"] = options.model or model
     if agent is None and ("model" in parts or options.model == "none") and not options.group:
         drop += parts.get("features", ())
-        parts |= {"features": (), "categorical": (), "keep": ()}
+        parts |= {"features": (), "categorical": (), "keep": (), "kinds": None, "encoder": None}
     if "features" not in parts:
         drop += usual
     return parts | {"drop": drop}

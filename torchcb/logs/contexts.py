@@ -12,6 +12,7 @@ from torchcb.core.checks import as_tensor, check_finite, check_shape
 from torchcb.core.records import Rows, take
 from torchcb.data import Features, Schema, as_columns
 from torchcb.data.columns import as_array, as_list, counted, is_named
+from torchcb.data.encoders import Encoder
 from torchcb.data.encoding import parse_features
 from torchcb.data.kinds import check_kinds
 from torchcb.logs.raw import RawRows, records
@@ -27,10 +28,11 @@ class Fitting(NamedTuple):
     categorical: Sequence[str]
     keep: Sequence[str]
     kinds: Mapping[str, str] | None
+    encoder: Encoder
 
     def open_schema(self) -> Schema:
         ids = dict.fromkeys(as_list(self.categorical), "id")
-        return Schema(kinds=ids | check_kinds(self.kinds, None), open=True)
+        return Schema(kinds=ids | check_kinds(self.kinds, None), open=True, encoder=self.encoder)
 
 
 @dataclass(eq=False)
@@ -113,7 +115,9 @@ class Contexts:
             parsed := parse_features(self.table, options.categorical, options.keep, options.kinds)
         ):
             return replace(self, schema=Schema(actions=actions))
-        encoded = Features.from_columns(parsed, options.standardize, actions=actions)
+        encoded = Features.from_columns(
+            parsed, options.standardize, actions=actions, encoder=options.encoder
+        )
         return replace(self, schema=encoded.schema, encoded=encoded)
 
     def as_table(self, actions: list[str], options: Fitting) -> Self | None:

@@ -21,6 +21,7 @@ from torchcb.core.checks import (
 from torchcb.core.records import Rows, take
 from torchcb.data import Column, Schema
 from torchcb.data.columns import among, as_array, as_list, counted
+from torchcb.data.encoders import Encoder, Model
 from torchcb.data.kinds import check_kinds
 from torchcb.data.text import UTF8
 from torchcb.logs import formats, views
@@ -67,6 +68,7 @@ class Log:
         keep: The names of columns that are features, though they look like an index or an id,
             or are the time or the cluster.
         kinds: Overrides what columns are taken for, as in {"zip": "id"}.
+        encoder: What turns text into vectors, as for a `Table`. An agent with no schema takes it.
         pdrop: (n,) the probability with which a row like this was left out of the log. It then
             stands for 1 / (1 - pdrop) rounds.
         unlabelled: How many events were left out of the log for want of a reward.
@@ -99,6 +101,7 @@ class Log:
         schema: Schema | None = None,
         keep: Sequence[str] = (),
         kinds: Mapping[str, str] | None = None,
+        encoder: Model = None,
         pdrop: Any = None,
         unlabelled: int = 0,
     ) -> None:
@@ -108,10 +111,8 @@ class Log:
         if not len(self):
             raise ValueError("log: expected at least one row, got none")
         self.unlabelled = check_count("unlabelled", unlabelled, minimum=0)
-        self.propensity, self.pdrop = (
-            self._part("propensity", propensity),
-            self._part("pdrop", pdrop),
-        )
+        self.propensity = self._part("propensity", propensity)
+        self.pdrop = self._part("pdrop", pdrop)
         self.copies = None if self.pdrop is None else copies_of(self.pdrop)
         played = action if isinstance(action, Column) else action_column("action", as_array(action))
         chosen = as_choices(target, len(self), len(played.categories or ()))
@@ -144,8 +145,10 @@ class Log:
         for name in among(roles, contexts.table) - among(kept, contexts.table):
             contexts.aside[name] = contexts.table.pop(name)
         if contexts.x is None:
-            fitting = Fitting(standardize, categorical, keep, kinds)
+            fitting = Fitting(standardize, categorical, keep, kinds, Encoder(encoder))
             vars(self).update(vars(views.encoded(self, schema, fitting)))
+        if encoder is not None:
+            _check_encoder(Encoder(encoder), self.schema)
 
     @classmethod
     def from_file(
@@ -314,3 +317,13 @@ class Log:
         if self.probs is not None and self.propensity is not None:
             agree = (pick(self.probs, self.action) / self.propensity - 1).abs() < 0.01
             check_rows("propensity", self.propensity, agree, "the played action's entry of probs")
+
+
+def _check_encoder(encoder: Encoder, schema: Schema | None) -> None:
+    """Refuse an encoder that would go unused."""
+    if not (schema and (schema.open or schema.candidates or "text" in schema.kinds.values())):
+        raise ValueError("encoder: expected a column of text; name one in kinds (--kinds)")
+    if encoder != schema.encoder:
+        raise ValueError(
+            f"encoder: expected none beside a schema, which has its own, got {encoder.name!r}"
+        )

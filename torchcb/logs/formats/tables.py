@@ -36,6 +36,7 @@ class Roles:
     propensity: str | None = "propensity"
     time: str | Literal[False] | None = None
     cluster: Any = None
+    pdrop: Any = None
     target: Any = None
     model: Any = None
     probs: Any = None
@@ -135,8 +136,10 @@ def choose_features(
 
 
 def outcomes(columns: Mapping[str, np.ndarray], roles: Roles) -> dict[str, Any]:
-    """The rewards, the propensities and the clusters."""
+    """The rewards, the propensities, the chances of a drop and the clusters."""
     parts: dict[str, Any] = {"reward": as_numbers(roles.reward, columns[roles.reward])}
+    pdrop = roles.pdrop
+    parts["pdrop"] = as_numbers(pdrop, columns[pdrop]) if isinstance(pdrop, str) else pdrop
     if roles.propensity is not None:
         chance = Column(roles.propensity, as_numbers(roles.propensity, columns[roles.propensity]))
         chance.refuse((chance.values <= 0) | (chance.values > 1), "above 0 and at most 1")

@@ -49,7 +49,7 @@ def parse_vw(text: str) -> tuple[dict[str, Any], list[dict[str, Any]]]:
 
     A lone line is a row, with no actions. Labels and tags are left out.
     """
-    lines = [line for line in text.splitlines() if line.strip()]
+    lines = [line for line in text.replace("\r", "").split("\n") if line.strip()]
     if not lines or not all("|" in line for line in lines):
         raise ValueError(f"text: expected lines with features after a '|', got {text!r:.60}")
     shared = len(lines) == 1 or read_label(lines[0].partition("|")[0]).kind == SHARED
