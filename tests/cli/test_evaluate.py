@@ -198,7 +198,9 @@ def test_a_row_for_each_candidate_gives_the_same_estimates(capsys, frame, tmp_pa
         )
         for name in ("tea", "cola")
     )
-    found = json.loads(run(capsys, long, tmp_path, "--json", "--group", "request")[1])
+    found = json.loads(
+        run(capsys, long, tmp_path, "--json", "--group", "request", "--model", "model")[1]
+    )
     assert found == {name: pytest.approx(estimate) for name, estimate in expected.items()}
 
 
@@ -215,3 +217,31 @@ def test_a_saved_bandit_reads_every_column(capsys, frame, tmp_path, grouped):
     options = "--agent", str(path), "--model", "none", *["--group", "request"] * grouped
     assert "is better" in run(capsys, frame[frame.index >= 300], tmp_path, *options)[1]
     assert "has learned from" in run(capsys, frame, tmp_path, *options)[2]
+
+
+def test_kinds_and_an_encoder_reach_the_agent(capsys, frame, tmp_path, monkeypatch):
+    seen = set()
+
+    def encode(texts):
+        seen.update(texts)
+        return [[len(text), 1.0] for text in texts]
+
+    monkeypatch.setattr("torchcb.data.encoders._pretrained", {"small": encode}.get)
+    options = "--agent", "Bandit", "--encoder", "small", "--kinds", "city=text", "--model", "none"
+    assert run(capsys, frame[:20], tmp_path, *options)[0] == 0
+    assert {"Oslo", "Lima"} <= seen
+    options = "--model", "none", "--agent", "Bandit", "--kinds", "city=number"
+    assert "'city': expected a number" in run(capsys, frame[:20], tmp_path, *options)[2]
+
+
+def test_a_column_of_pdrop_weighs_the_rows(capsys, frame, tmp_path):
+    frame = frame.assign(lost=0.75 * (frame.reward == 0))
+    out = run(capsys, frame, tmp_path, "--target", "uniform", "--pdrop", "lost", "--json")[1]
+    clicks = frame.reward.sum()
+    assert json.loads(out)["ips"]["value"] == pytest.approx(clicks / (clicks + 4 * (600 - clicks)))
+
+
+def test_a_candidates_model_is_a_feature(capsys, frame, tmp_path):
+    frame = frame.iloc[:30, 1:5]
+    long = pd.concat(frame.assign(request=frame.index, model=name) for name in ("tea", "cola"))
+    assert run(capsys, long, tmp_path, "--group", "request", "--target", "uniform")[0] == 0

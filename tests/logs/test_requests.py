@@ -118,7 +118,9 @@ def test_a_ledger_may_have_begun_with_encoded_rows(tmp_path):
 
 def test_a_ledgers_columns_may_come_and_go_or_be_dropped(tmp_path):
     log = ledger_log(tmp_path, row=lambda row: row | ({"vip": 1} if row["age"] > 50 else {}))
-    assert log.schema.columns == ["age", "vip", "city"]
+    warm_start(agent := SquareCB(default(log.spec)), log[:50])
+    assert agent.act({"age": 30, "city": "Oslo"}, actions=["tea"]).names == ["tea"]
+    assert ledger_log(tmp_path).schema.columns == ["age", "city"]
     log = ledger_log(tmp_path, drop="age", cluster="city")
     assert (log.schema.columns, len(log.cluster.unique())) == (["city"], 3)
     assert ledger_log(tmp_path, row=lambda row: row | {"tags": ["a"]}).schema.open
@@ -153,7 +155,9 @@ def test_what_an_agent_learned_live_is_known_in_a_table_of_any_order():
     agent.learn(decision, reward := np.arange(200) % 2)
     table = pd.DataFrame(rows)[["age", "city"]].assign(action=decision.names, reward=reward)
     table["propensity"] = decision.propensity.numpy()
-    for log in (Log.from_table(table[::-1]), Log.from_decision(decision, reward)):
+    numbered = table.reset_index().assign(id=[f"d{row}" for row in range(200)])
+    logs = Log.from_table(table[::-1]), Log.from_table(numbered, cluster="city")
+    for log in (*logs, Log.from_table(table, time="age"), Log.from_decision(decision, reward)):
         with pytest.raises(ValueError, match="has learned from"):
             evaluate(log, agent)
     evaluate(Log.from_table(table.assign(age=table.age + 0.5)), agent, False)
@@ -224,7 +228,11 @@ def test_candidates_have_times_clusters_targets_and_unlabelled_requests():
     frame.loc[number == 0, ["action", "reward"]] = 0, np.nan
     frame.loc[0, "mine"], frame.loc[1:, "mine"] = 1, frame.mine[1:] * (number[1:] > 0)
     log = Log.from_table(frame, group="request", target="mine", cluster="user")
-    assert (len(log), log.unlabelled, list(log.requests.rows[0])) == (39, 1, ["city", "age"])
+    assert (len(log), log.unlabelled, list(log.requests.rows[0])) == (
+        39,
+        1,
+        ["city", "age", "user"],
+    )
     assert log.time_order().tolist() == list(range(38, -1, -1))
     report = evaluate(log, model=False)
     assert report["ips"].value == pytest.approx((log.reward / log.propensity).mean().item())
@@ -265,9 +273,45 @@ def test_an_ordinary_log_has_ids_lists_text_and_dates(tmp_path, challenger):
 def test_a_lone_column_of_lists_is_tags_unless_it_is_an_array():
     frame = tagged(30)[["tags", "action", "reward", "propensity"]]
     assert Log.from_table(frame).spec.tokens
-    assert Log.from_table(frame.assign(tags=[[1, 2]] * 30)).spec.features == 2
+    log = Log.from_table(frame.assign(tags=[[1, 2]] * 30))
+    assert (log.spec.features, log.requests.rows[0]) == (2, {"tags": [1, 2]})
+    warm_start(agent := Bandit(), log)
+    assert agent.learned == 30
     with pytest.raises(ValueError, match="expected named columns"):
         warm_start(Bandit(), Log(np.ones((2, 1)), [0, 1], [0, 1]))
+
+
+@pytest.mark.parametrize("group", [None, "request"])
+def test_a_bandit_reads_the_clusters_column_unless_it_is_left_out(group):
+    frame = candidates(size=30)
+    frame = frame if group else frame[frame.action == 1].assign(action=frame.drink)
+    for options, read in (({}, True), ({"drop": "c*"}, False), ({"features": ["age"]}, False)):
+        log = Log.from_table(frame, group=group, cluster="city", **options)
+        assert ("city" in log.under(Bandit().schema).context.requests.rows[0]) == read
+
+
+@pytest.mark.parametrize("grouped", [False, True])
+def test_an_agent_takes_the_logs_encoder_and_kinds(grouped):
+    def lengths(texts):
+        seen.extend(texts)
+        return [[len(text), 1.0] for text in texts]
+
+    seen, frame = [], tagged(30).rename(columns={"query": "wish"}).assign(wish="tea")
+    options = {"kinds": {"wish": "text"}, "encoder": lengths}
+    if grouped:
+        frame = pd.concat(frame.assign(request=frame.index, drink=d) for d in ("tea", "cola"))
+        options["group"] = "request"
+    log = Log.from_table(frame, **options)
+    assert log.context.text.tolist() == [[3, 1]] * 30
+    warm_start(agent := SquareCB(default(log.spec)), log)
+    assert (agent.schema.encoder.model, sorted(seen)) == (lengths, ["cola", "tea"])
+    with pytest.raises(ValueError, match="encoder: expected none beside a schema"):
+        Log.from_table(frame, **options, schema=Bandit().schema)
+
+
+def test_an_encoder_with_no_text_is_refused():
+    with pytest.raises(ValueError, match="encoder: expected a column of text"):
+        Log.from_table(tagged(30).drop(columns="query"), encoder="some-model")
 
 
 def featured(seed, most, **columns):

@@ -175,8 +175,9 @@ def with_columns(
         times = [find(parts.pop("time"), names, "time")] if options.time else []
         drop += [name for name in others if name in times or is_timestamp(name)]
     if options.group:  # each row has its own candidate's number
-        target, model = "target", "model"
-        usual = [name for name in (target, model) if among([name], others)]
+        # A candidate's own "model" is too likely a feature to be taken for predictions.
+        target, model = "target", None
+        usual = [target] if agent is None and among([target], others) else []
     else:
         target, model, usual = TARGET, MODEL, usual_patterns(options, others, known)
     if agent is None and options.target != "uniform":

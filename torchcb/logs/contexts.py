@@ -17,9 +17,6 @@ from torchcb.data.encoding import parse_features
 from torchcb.data.kinds import check_kinds
 from torchcb.logs.raw import RawRows, records
 
-#: Raw rows with more columns than this are not made into a table.
-MAX_COLUMNS = 1000
-
 
 class Fitting(NamedTuple):
     """The arguments of `Log` that say how its columns are encoded."""
@@ -43,6 +40,8 @@ class Contexts:
         x: The array.
         table: The table's features.
         aside: Its other columns, which an agent's schema or `Log.clustered` may yet ask for.
+        hidden: The names of those that are in its raw rows, though a fitted schema lacks them:
+            the cluster's, and a lone column of lists that is x itself.
         raw: The requests.
         schema: The encoding; None for an array.
         encoded: The columns under a schema that has a fixed list of them. Any other schema
@@ -52,6 +51,7 @@ class Contexts:
     x: Tensor | None = None
     table: dict[str, np.ndarray] = field(default_factory=dict)
     aside: dict[str, np.ndarray] = field(default_factory=dict)
+    hidden: tuple[str, ...] = ()
     raw: RawRows | None = None
     schema: Schema | None = None
     encoded: Features | None = None
@@ -82,6 +82,7 @@ class Contexts:
             take(self.x, rows),
             {name: cells[chosen] for name, cells in self.table.items()},
             {name: cells[chosen] for name, cells in self.aside.items()},
+            self.hidden,
             take(self.raw, chosen),  # type: ignore[arg-type]
             self.schema,
             take(self.encoded, chosen),  # type: ignore[arg-type]
@@ -99,7 +100,9 @@ class Contexts:
         return bool(self.schema and (self.schema.open or self.schema.candidates))
 
     def rows(self, count: int) -> list[dict[str, Any]]:
-        return self.raw.requests().rows if self.raw else records(self.table, count)
+        if self.raw:
+            return self.raw.requests().rows
+        return records(self.table | {name: self.aside[name] for name in self.hidden}, count)
 
     def under(self, schema: Schema, actions: list[str]) -> Self:
         """Encoded by this schema. If that goes by columns, its actions become these."""
@@ -121,11 +124,15 @@ class Contexts:
         return replace(self, schema=encoded.schema, encoded=encoded)
 
     def as_table(self, actions: list[str], options: Fitting) -> Self | None:
-        """Raw rows as `fitted` encodes a table, if they hold only numbers and small categories."""
+        """Raw rows as `fitted` encodes a table, if they hold only numbers and small categories.
+
+        They must all have the same columns too, since its schema refuses a row that lacks one.
+        """
         assert self.raw is not None
-        table = self.raw.columns(most=MAX_COLUMNS)
-        if not table and any(row for batch in self.raw.batches() for row in batch.rows):
+        names = self.raw[:1].requests().rows[0].keys()
+        if any(row.keys() != names for batch in self.raw.batches() for row in batch.rows):
             return None
+        table = self.raw.columns(list(names))
         try:
             contexts = replace(self, table=table).fitted(actions, options)
         except ValueError:  # such as "Oslo" beside "oslo", which tokens take as they come

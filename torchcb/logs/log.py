@@ -144,6 +144,9 @@ class Log:
         kept = [*as_list(keep), *as_list(categorical), *check_kinds(kinds, None)]
         for name in among(roles, contexts.table) - among(kept, contexts.table):
             contexts.aside[name] = contexts.table.pop(name)
+        contexts.hidden = tuple(
+            among([cluster] if isinstance(cluster, str) else [], contexts.aside)
+        )
         if contexts.x is None:
             fitting = Fitting(standardize, categorical, keep, kinds, Encoder(encoder))
             vars(self).update(vars(views.encoded(self, schema, fitting)))
@@ -291,6 +294,7 @@ class Log:
         log = cls(**source.arguments)
         log.digest = source.digest
         log.contexts.aside |= source.aside
+        log.contexts.hidden = tuple(name for name in source.hidden if name in source.aside)
         return log
 
     def _part(self, name: str, value: Any, axes: int = 0) -> Tensor | None:

@@ -23,6 +23,7 @@ from torchcb.agents.sketch import (
 from torchcb.core import generator
 from torchcb.logs.dropped import shares_of
 from torchcb.logs.log import Log
+from torchcb.logs.views import readings
 
 #: The e-value at which matching rows are taken for learned ones. The bound is loose for them.
 ROW_EVIDENCE = 1e3
@@ -36,7 +37,7 @@ def refuse_learned_rows(agent: Agent, log: Log) -> None:
     """Refuse a log, read under the agent's schema, if the agent has learned from rows of it."""
     with agent.mutex:
         sketch = copy.deepcopy(agent.row_sketch).cpu()
-    if sketch.rows and _has_learned(sketch, log):
+    if sketch.rows and any(_has_learned(sketch, reading) for reading in readings(log)):
         raise ValueError(
             "log: the agent has learned from some of these rows, so it would look better than it "
             "is. Evaluate an agent that has not with progressive=True (--progressive), which "

@@ -53,23 +53,16 @@ class RawRows:
         edges = [0, *range(1, len(self), BATCH), len(self)]
         return (self[start:stop].requests() for start, stop in pairwise(edges))
 
-    def columns(
-        self, names: Sequence[str] | None = None, most: float = math.inf
-    ) -> dict[str, np.ndarray]:
-        """The rows' columns, with None where a row lacks one. Past `most` of them, none."""
-        table, start = dict[str, np.ndarray](), 0
+    def columns(self, names: Sequence[str]) -> dict[str, np.ndarray]:
+        """Those of these columns that some row has, with None where a row lacks one."""
+        request = f"{len(self):,} rows of {len(names):,} columns"
+        check_memory("log", request, 40 * len(self) * len(names))
+        cells, found = {name: list[Any]() for name in names}, set[str]()
         for batch in self.batches():
-            found = dict.fromkeys(name for row in batch.rows for name in row)
-            new = [name for name in found if name not in table and (names is None or name in names)]
-            if len(table) + len(new) > most:
-                return {}
-            request = f"{len(self):,} rows of {len(table) + len(new):,} columns"
-            check_memory("log", request, 40 * len(self) * (len(table) + len(new)))
-            table |= {name: np.full(len(self), None) for name in new}
-            for name, cells in table.items():
-                cells[start : start + len(batch)] = objects([row.get(name) for row in batch.rows])
-            start += len(batch)
-        return table
+            found.update(*batch.rows)
+            for name, column in cells.items():
+                column += (row.get(name) for row in batch.rows)
+        return {name: objects(column) for name, column in cells.items() if name in found}
 
     def has_few_names(self, most: int) -> bool:
         """Whether its requests list their actions, as at most so many plain names in all."""

@@ -1,7 +1,7 @@
 """A log as agents read it: its rows under a schema, and its actions in that schema's order."""
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -10,7 +10,9 @@ import torch
 from torch import Tensor
 
 from torchcb.core import Context, Requests, Spec
-from torchcb.data import Schema
+from torchcb.data import Schema, parse
+from torchcb.data.columns import factorise, read_numbers
+from torchcb.data.kinds import holds_lists, text_kind
 from torchcb.logs.actions import renamed, spread
 from torchcb.logs.contexts import Fitting
 from torchcb.logs.fields import MATRICES, listed, numbered
@@ -55,6 +57,8 @@ def encoded(log: AnyLog, schema: Schema | None, options: Fitting) -> AnyLog:
 
 def under(log: AnyLog, schema: Schema) -> AnyLog:
     contexts, names = log.contexts, log.action_names
+    if schema.tokens and contexts.hidden:  # if it has an x, that came from one of these
+        log = changed(log, contexts=(contexts := replace(contexts, x=None)))
     if schema.open or schema.candidates:
         _refuse_encoded(log)
         return changed(log, contexts=contexts.under(schema, []))
@@ -77,6 +81,23 @@ def under(log: AnyLog, schema: Schema) -> AnyLog:
     if contexts.x is not None:
         return log
     return changed(log, contexts=log.contexts.under(schema, _catalogue(log)))
+
+
+def readings(log: AnyLog) -> Iterator[AnyLog]:
+    """The log, and the other forms in which an agent that takes any column may have met its rows.
+
+    An index or a decision's id is often added as a row is logged, and its time may have been in it.
+    """
+    yield log
+    contexts = log.contexts
+    if contexts.raw or not (log.schema and log.schema.open):
+        return
+    fewer = {name: cells for name, cells in contexts.table.items() if not _is_serial(name, cells)}
+    tables = [contexts.table, fewer] if len(fewer) < len(contexts.table) else [contexts.table]
+    if contexts.aside.keys() - {*contexts.hidden, *contexts.table}:
+        tables += [table | contexts.aside for table in tables]
+    for table in tables[1:]:
+        yield changed(log, contexts=replace(contexts, table=table))
 
 
 def spec_of(log: "Log") -> Spec:
@@ -126,8 +147,17 @@ def offered(log: "Log") -> Tensor:
     return torch.from_numpy(padded("log", np.array(True), sizes, count))
 
 
+def _is_serial(name: str, cells: np.ndarray) -> bool:
+    """Whether it holds whole numbers or ids, of which no two are equal."""
+    if holds_lists(cells) or len(factorise(cells)[1]) < len(cells):
+        return False
+    if (numbers := read_numbers(cells)) is not None:
+        return not (numbers > np.floor(numbers)).any()
+    return text_kind(parse(name, cells, categorical=True)) == "id"
+
+
 def _refuse_encoded(log: "Log") -> None:
-    if log.contexts.x is not None:
+    if log.contexts.x is not None and not log.contexts.hidden:
         raise ValueError(
             "log: expected named columns, got rows that are already encoded, as those of an array "
             "are, or of a ledger that was given no actions by name"

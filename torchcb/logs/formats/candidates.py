@@ -60,7 +60,7 @@ def read(table: dict[str, np.ndarray], group: str, roles: Roles, options: dict[s
         _refuse_repeats(groups, names)
     reader = _Requests(
         groups,
-        {name: table[name][groups.firsts] for name in features},
+        {name: table[name][groups.firsts] for name in [*features, *roles.clustering()]},
         of_candidates,
         objects(names.categories or [])[names.values] if naming else None,
     )
@@ -101,12 +101,8 @@ def _played(
         else:
             naming = roles.action
     advice = "; or name the column that marks the played row, as action (--action)"
-    reward = (
-        parse(roles.reward, table[roles.reward], categorical=True)
-        if not _is_single(groups, played)
-        else None
-    )
-    if reward:
+    if not _is_single(groups, played):
+        reward = parse(roles.reward, table[roles.reward], categorical=True)
         _refuse_several(groups, reward, played, "a reward for only one row of a request", advice)
     if not played.any():
         raise ValueError(f"column {roles.action!r}: expected a row that was played, got none")

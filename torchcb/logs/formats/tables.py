@@ -20,11 +20,12 @@ DISTRIBUTIONS = ("target", "probs")
 
 
 class Source(NamedTuple):
-    """A log as it was read: the arguments of `Log`, its columns of other roles, and its digest."""
+    """A log as it was read: the arguments of `Log`, and what `Contexts` and `Log` call the rest."""
 
     arguments: dict[str, Any]
     aside: dict[str, np.ndarray]
     digest: str | None = None
+    hidden: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -75,7 +76,7 @@ class Roles:
                 given[role] = value if "*" in value and role in MATRICES else found[0]
         roles = replace(Roles(**given), features=(), drop=spared)
         if given["features"] is None:
-            features, taken = list(names), roles.named(names)
+            features, taken = list(names), replace(roles, cluster=None).named(names)
             if roles.time is False:
                 taken += filter(is_timestamp, names)
         else:
@@ -88,6 +89,11 @@ class Roles:
         """The columns that these roles need. Unless the time is named, some that may hold it."""
         named, search = set(self.named(names)), self.time is None
         return [name for name in names if name in named or (search and may_be_time(name))]
+
+    def clustering(self) -> list[str]:
+        """The cluster's column, if nothing but that role keeps it from being a feature."""
+        named = isinstance(self.cluster, str) and self.cluster in (self.features or ())
+        return [self.cluster] if named else []
 
     def times(self, columns: Mapping[str, np.ndarray]) -> Times:
         """The named column of times, or the one that is found among those with no other role."""
@@ -116,8 +122,10 @@ def read(table: dict[str, np.ndarray], roles: Roles, options: dict[str, Any]) ->
     times, features, keep, aside = choose_features(table, roles, options)
     parts = _arguments(table, roles, actions)
     columns = {name: table[name] for name in features}
-    parts["features"] = _features(columns, options.get("kinds"), encoded)
-    return Source(options | {"keep": keep, "time": times} | parts, aside, digest)
+    parts["features"] = x = _features(columns, options.get("kinds"), encoded)
+    lists = columns if isinstance(x, np.ndarray) and not encoded else {}
+    hidden = *lists, *roles.clustering()
+    return Source(options | {"keep": keep, "time": times} | parts, aside | lists, digest, hidden)
 
 
 def choose_features(
