@@ -270,6 +270,16 @@ def test_an_ordinary_log_has_ids_lists_text_and_dates(tmp_path, challenger):
     assert agent.act(frame[:1], actions=["tea", "cola"]).names[0] in ("tea", "cola")
 
 
+@pytest.mark.parametrize("clock", ["T00:00:00", " 00:00:00", "T00:00:00.000"])
+def test_a_date_that_was_exported_as_its_midnight_is_the_same_date(clock):
+    frame = tagged(30)[["joined", "action", "reward", "propensity"]]
+    days = frame.joined.dt.strftime("%Y-%m-%d")
+    logs = (
+        Log.from_table(frame.assign(joined=texts), time=False) for texts in (days, days + clock)
+    )
+    assert torch.equal(*(log.under(Bandit().schema).context.tokens for log in logs))
+
+
 def test_a_lone_column_of_lists_is_tags_unless_it_is_an_array():
     frame = tagged(30)[["tags", "action", "reward", "propensity"]]
     assert Log.from_table(frame).spec.tokens

@@ -30,6 +30,7 @@ TEXT_NAME = re.compile(
     r"(.*[ _.-])?(text|query|prompt|message|question|title|subject|description|body|comment)", re.I
 )
 DATE_PARTS = ("weekday", "weekend", "month", "year", "day", "hour", "quarter of the day")
+MIDNIGHT = re.compile(r"[T ]00:00:00(\.0+)?$")
 ISO_DATE = re.compile(r"\d{4}-\d\d-\d\d([T ]\d\d:\d\d.*)?")
 
 
@@ -113,7 +114,7 @@ def _of_value(column: str, cell: str | float, kind: str | None) -> Bag:
         case found if found.startswith("date"):
             if date := read_date(text, found):
                 # A data frame gives a plain date as its midnight.
-                return _of_date(column, date, timed=":" in text and not text.endswith("T00:00:00"))
+                return _of_date(column, date, timed=":" in text and not MIDNIGHT.search(text))
             if kind:
                 raise ValueError(f"column {column!r}: expected a date, got {cell!r:.40}")
     return (whole,)
