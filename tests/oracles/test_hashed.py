@@ -126,7 +126,7 @@ def test_a_resting_oracle_is_seldom_asked_and_can_come_back(stream, monkeypatch)
     monkeypatch.setattr(eager, "forward", None)
     mixture(context)
     monkeypatch.delattr(eager, "forward")
-    learn(32, slope=0)
+    learn(64, slope=0)
     assert len(asked) == 2
-    learn(150, slope=3)
+    learn(200, slope=3)
     assert mixture.stacking.weights[1] > 0.5

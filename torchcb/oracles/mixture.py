@@ -19,7 +19,7 @@ from torchcb.oracles.stacking import Stacking
 
 MAX_ORACLES = 8
 #: A resting oracle learns, and is judged on, one run of this many rows in so many.
-PROBE_ROWS, PROBE_EVERY = 64, 16
+PROBE_ROWS, PROBE_EVERY = 64, 32
 
 
 class Mixture(BuiltInOracle):
@@ -31,7 +31,7 @@ class Mixture(BuiltInOracle):
         head_start: Favours the first one until this much log likelihood speaks against it.
         half_life: About how many rows it takes the mix to forget half of what it has seen.
         resting: Stop asking an oracle that has clearly lost, unless it is the first. It then learns
-            from one row in 16, on which it can win its place back.
+            from one row in 32, on which it can win its place back.
     """
 
     spec: Spec
