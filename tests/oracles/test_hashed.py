@@ -57,7 +57,7 @@ def test_it_finds_the_means_of_clicks_and_of_amounts_in_any_unit(origin, unit, n
     teach(oracle, [{"user": f"u{user}"} for user in users], origin + unit * rewards)
     predicted, widths = oracle.estimate(rounds([{"user": f"u{user}"} for user in range(4)]))
     np.testing.assert_allclose((predicted[:3, 0] - origin) / unit, means, atol=0.05)
-    assert oracle.logistic != noisy
+    assert oracle.link.logistic != noisy
     assert widths[:3, 0].max() < widths[3, 0]
 
 
@@ -65,8 +65,15 @@ def test_a_third_value_keeps_what_clicks_taught():
     oracle, rows = Hashed(SCHEMA.spec(), 12), [{"user": "u0"}, {"user": "u1"}]
     teach(oracle, rows * 1000, ([0, 1] * 9 + [1, 0]) * 100)
     teach(oracle, [{"user": "u2"}], [0.5])
-    assert not oracle.logistic
+    assert not oracle.link.logistic
     assert oracle(rounds(rows))[:, 0].tolist() == pytest.approx([0.1, 0.9], abs=0.07)
+
+
+def test_a_burst_of_clicks_in_one_batch_does_not_overshoot():
+    rng, oracle = np.random.default_rng(0), Hashed(SCHEMA.spec(), 12)
+    teach(oracle, [{"user": f"u{i % 20}"} for i in range(3000)], rng.random(3000) < 0.01)
+    teach(oracle, [{"user": "keen"}] * 64, [0, 1] * 32)
+    assert 0.2 < oracle(rounds([{"user": "keen"}]))[0, 0] < 0.65
 
 
 def test_with_a_half_life_old_rewards_fade():

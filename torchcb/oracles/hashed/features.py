@@ -61,11 +61,24 @@ def pairs(tokens: Tensor, values: Tensor, of_actions: Tensor, action_values: Ten
     owner = places // width
     rounds = owner // actions
     keys = (mixed(mixed(tokens)) | 1).index_select(0, rounds) * (mixed(mixed(~of_actions)) | 1)
-    groups = (field_of(tokens) * 7919).int().index_select(0, rounds) + field_of(
-        of_actions
-    ).int() * 131
+    of_rounds = (field_of(tokens) * 7919).int().index_select(0, rounds)
+    groups = of_rounds + field_of(of_actions).int() * 131
     values = values.index_select(0, rounds) * action_values.index_select(0, places).unsqueeze(1)
     return Pairs(owner, keys, (groups + (groups >> 15)) & FIELDS - 1, values)
+
+
+def design_matrix(found: Pairs, rows: int) -> tuple[Tensor, Tensor, Tensor]:
+    """The sorted keys (U,) of some rows' pairs, their groups, and the (rows, U) values."""
+    places = found.values.nonzero(as_tuple=True)
+    keys, column = found.keys[places].unique(return_inverse=True)
+    groups = torch.empty_like(keys).scatter_(0, column, found.groups[places].long())
+    values = found.values[places].double()
+    matrix = values.new_zeros(rows, len(keys))
+    return (
+        keys,
+        groups,
+        matrix.index_put_((found.owner[places[0]], column), values, accumulate=True),
+    )
 
 
 class NumberScales(Float64):
@@ -85,9 +98,8 @@ class NumberScales(Float64):
         deviation = (squares / count).sqrt()
         gain = torch.where(deviation > 1e-13 * mean.abs(), 1 / deviation, 0)
         slots = self.columns.find(tokens[places])
-        scores = ((values[places] - mean[slots]) * gain[slots]).clamp(
-            *[s * Standardize.LIMIT for s in (-1, 1)]
-        )
+        scores = (values[places] - mean[slots]) * gain[slots]
+        scores = scores.clamp(-Standardize.LIMIT, Standardize.LIMIT)
         return values.float().index_put(places, scores.float())
 
     def add(self, tokens: Tensor, values: Tensor, now: int) -> None:
