@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from torchcb.core import Context, Float64, Spec
+from torchcb.core import Context, Float64, Spec, pick
 from torchcb.core.tokens import FIELDS, NUMBER, field_of, is_number, mixed
 from torchcb.oracles.scales import Standardize
 from torchcb.oracles.vocabulary import Vocabulary
@@ -33,12 +33,17 @@ class Pairs(NamedTuple):
     values: Tensor
 
 
-def sides(context: Context, spec: Spec) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """The tokens and weights of the rounds (B, n), and of their actions (B, K, m).
+def sides(
+    context: Context, spec: Spec, action: Tensor | None = None
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """The tokens and weights of the rounds (B, n), and of their actions (B, K, m) or of one each.
 
     Without tokens, the columns of x and of the action features are numbers, or else the actions
     go by their indices.
     """
+    if action is not None:
+        tokens, values, *offered = sides(context, spec)
+        return tokens, values, pick(offered[0], action)[:, None], pick(offered[1], action)[:, None]
     if context.tokens is not None:
         parts = context.tokens, context.token_values, context.action_tokens
         return *parts, context.action_token_values  # type: ignore[return-value]

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from torchcb.core import Context, Float64, Spec, pick
+from torchcb.core import Context, Float64, Spec
 from torchcb.core.checks import check_count, check_number
 from torchcb.core.memory import joined
 from torchcb.functional.gaussian_weights import kalman_step
@@ -68,14 +68,10 @@ class Hashed(BuiltInOracle, Float64):
         return self.estimate(context)[1]
 
     def estimate(self, context: Context) -> tuple[Tensor, Tensor]:
-        parts = self._scaled(*sides(context, self.spec))
-        actions = parts[2].shape[1]
-        tiles = _split(parts, TILE // _count_pairs(parts[0], parts[2]))
-        moments = [self._moments(pairs(*tile), len(tile[0]) * actions) for tile in tiles]
-        sums, variances, own = joined(moments, 1).double()
-        link, (means, slopes) = self.link, self.link(sums, variances)
-        widths = abs(link.unit) * slopes * (link.noise * own.lerp(variances, PAIRS_SHARE)).sqrt()
-        return (link.origin + link.unit * means).view(-1, actions), widths.view(-1, actions)
+        return self._estimate(*sides(context, self.spec))
+
+    def played(self, context: Context, action: Tensor) -> Tensor:
+        return self._estimate(*sides(context, self.spec, action))[0].squeeze(1)
 
     def contributions(self, context: Context) -> tuple[Tensor, Tensor]:
         """What each token adds to each action's log-odds or reward: (B, K, n) and (B, K, m).
@@ -91,8 +87,7 @@ class Hashed(BuiltInOracle, Float64):
         return every.sum(2)[..., 1:], every.sum(3)[..., 1:]
 
     def absorb(self, context: Context, action: Tensor, reward: Tensor) -> None:
-        tokens, values, *offered = sides(context, self.spec)
-        of_action, action_values = (pick(part, action).unsqueeze(1) for part in offered)
+        tokens, values, of_action, action_values = sides(context, self.spec, action)
         size = _count_pairs(tokens, of_action)
         every = torch.cat([tokens, of_action[:, 0]], 1), torch.cat([values, action_values[:, 0]], 1)
         self.scales.add(*every, self.count)
@@ -110,6 +105,16 @@ class Hashed(BuiltInOracle, Float64):
 
     def can_fail(self) -> bool:
         return False
+
+    def _estimate(self, *parts: Tensor) -> tuple[Tensor, Tensor]:
+        parts = self._scaled(*parts)
+        actions = parts[2].shape[1]
+        tiles = _split(parts, TILE // _count_pairs(parts[0], parts[2]))
+        moments = [self._moments(pairs(*tile), len(tile[0]) * actions) for tile in tiles]
+        sums, variances, own = joined(moments, 1).double()
+        link, (means, slopes) = self.link, self.link(sums, variances)
+        widths = abs(link.unit) * slopes * (link.noise * own.lerp(variances, PAIRS_SHARE)).sqrt()
+        return (link.origin + link.unit * means).view(-1, actions), widths.view(-1, actions)
 
     def _scaled(self, *parts: Tensor) -> tuple[Tensor, ...]:
         return parts[0], self.scales(*parts[:2]), parts[2], self.scales(*parts[2:])
