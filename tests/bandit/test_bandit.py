@@ -92,6 +92,16 @@ def test_a_new_best_action_is_found_among_rare_clicks(rng):
     assert share(agent, rows(), list(rates), "new") > 0.8
 
 
+def test_an_offer_that_seldom_sells_but_earns_most_is_found():
+    offers, shares = {"cheap": (0.5, 4), "usual": (0.3, 10), "dear": (0.05, 200)}, []
+    for seed in range(3):
+        agent, draw = Bandit(seed), np.random.default_rng(seed).random
+        pays = lambda _, name, draw=draw: (draw() < offers[name][0]) * offers[name][1]  # noqa: E731
+        serve(agent, lambda: [{}] * 200, list(offers), pays, 30)
+        shares.append(share(agent, {}, list(offers), "dear"))
+    assert np.median(shares) > 0.9
+
+
 def test_candidates_that_never_recur_are_judged_by_their_columns(rng):
     agent, serial = Bandit(), iter(range(10**6))
 

@@ -21,7 +21,6 @@ class Bonus(Float64):
         spec: The problem's shape, if it is known.
         exact: The oracle is fitted in closed form. With a model for each action it then underrates
             none for long, and surprises are not counted.
-        count_weight: The weight of the count term.
     """
 
     #: The count term's noise, in the rewards' deviations.
@@ -29,8 +28,8 @@ class Bonus(Float64):
     #: Its reach, in their span; what is added for an untried action; and what the actions share
     #: while the rewards show no ceiling.
     reach, untried, unbounded = 0.5, 1.0, 12.0
-    #: The weight of the surprise term.
-    surprise = 1.0
+    #: The weights of the count term, which the oracle sets, and of the surprise term.
+    count_weight, surprise = 1.0, 1.0
     #: Headroom ends this share of the span above the highest reward, and at so many deviations.
     margin, most_headroom = 0.05, 3.0
 
@@ -39,9 +38,8 @@ class Bonus(Float64):
     of_counts: Tensor  # each slot's bonus
     lowest: Tensor  # a span below the lowest reward. No prediction counts as lower.
 
-    def __init__(self, spec: Spec | None, exact: bool, count_weight: float = 1.0) -> None:
+    def __init__(self, spec: Spec | None, exact: bool) -> None:
         super().__init__()
-        self.count_weight = count_weight
         self.bounded, self.exact = bool(spec and spec.reward_range), exact
         actions = (spec and not spec.action_features and spec.actions) or 0
         self.counts, self.indexed = ActionCounts(actions), bool(actions)

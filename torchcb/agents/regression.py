@@ -92,7 +92,7 @@ class OptimisticAgent(RegressionAgent):
         self, oracle: Oracle, floor: float = 0.0, spec: Spec | None = None, seed: int = 0
     ) -> None:
         super().__init__(oracle, floor, spec, seed)
-        self.bonus = Bonus(self.spec, not adapter.can_fail(oracle), oracle.count_weight)
+        self.bonus = Bonus(self.spec, exact=not adapter.can_fail(oracle))
 
     def weigh(self, context: Context) -> tuple[Tensor, dict[str, Tensor]]:
         extras = self.score(context)
@@ -118,4 +118,5 @@ class OptimisticAgent(RegressionAgent):
 
     def update(self, decision: Decision, reward: Tensor) -> None:
         super().update(decision, reward)
+        self.bonus.count_weight = self.oracle.count_weight()
         self.bonus.add(decision, reward, self.rewards)

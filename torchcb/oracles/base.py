@@ -19,8 +19,6 @@ class Oracle(Stateful):
 
     #: The weight of its width in an agent's bonus. With 0, the bonus never asks for the width.
     width_weight = 0.6
-    #: The weight of the bonus's count term. A width that knows each action's plays needs little.
-    count_weight = 1.0
     #: The rounds in which it forgets half of a row, if it does. An agent's scales then forget too.
     half_life: float | None = None
     #: The constant of SquareCB's adaptive gamma. A width that explores well allows a larger one.
@@ -74,6 +72,10 @@ class Oracle(Stateful):
     def input_dtype(self) -> torch.dtype:
         """The dtype in which agents give it floats. By default, that of its own."""
         return dtype_of(self)
+
+    def count_weight(self) -> float:
+        """The weight of the count term in an agent's bonus."""
+        return 1.0
 
     def applies(self, context: Context) -> Tensor | None:
         """(B,) False for rounds that it has nothing to say about. None if it has for all."""

@@ -82,10 +82,10 @@ class Blend(Mixture):
         if not whole.tokens and (fits or not columns):
             oracles.append(ScaledRidge(spec, half_life=half_life))
         if whole.tokens:
-            if not (columns or half_life):
+            if not columns:  # these do not forget, but lose their weight once they are stale
                 oracles = [TokenKernel(whole, shared, capacity) for shared in (False, True)]
             oracles = [Hashed(whole, half_life=half_life), *oracles, TextKernel(whole, half_life)]
-            self.count_weight, self.width_weight = Hashed.count_weight, Hashed.width_weight
+            self.width_weight = Hashed.width_weight
             self.suggested_gamma_scale = Hashed.suggested_gamma_scale
         head_start = HEAD_START[whole.tokens]
         super().__init__(whole, oracles, head_start, half_life, resting=whole.tokens)
@@ -93,6 +93,9 @@ class Blend(Mixture):
         self.lr, self.replays, self.seed = lr, replays, check_seed(seed)
         if not self._with_width:  # the network is alone
             self.suggested_gamma_scale = Oracle.suggested_gamma_scale
+
+    def count_weight(self) -> float:
+        return self.oracles[0].count_weight()
 
     def offers(self, method: str) -> bool:
         return method == "width" or super().offers(method)

@@ -42,7 +42,7 @@ class Hashed(BuiltInOracle, Float64):
         half_life: A weight's evidence counts half as much after so many rounds.
     """
 
-    width_weight, count_weight, suggested_gamma_scale = 1.0, 0.2, 300.0
+    width_weight, suggested_gamma_scale = 1.0, 300.0
 
     spec: Spec
     count: int
@@ -57,8 +57,14 @@ class Hashed(BuiltInOracle, Float64):
         self.priors, self.link = Priors(), Link()
         self.register_number("count", 0)
         self.register_number("due", 0.0)
-        if spec.action_features and not spec.tokens:  # no weight is any one action's own
-            self.count_weight = 1.0
+
+    def count_weight(self) -> float:
+        """With clicks, the width of an action's own weight does most of the count term's work.
+
+        With amounts it does not: an action that seldom pays much has more than the usual noise.
+        """
+        named = self.spec.tokens or not self.spec.action_features
+        return 0.2 if named and self.link.logistic else 1.0
 
     def forward(self, context: Context) -> Tensor:
         return self.estimate(context)[0]
