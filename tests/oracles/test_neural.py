@@ -96,7 +96,8 @@ def test_a_strided_parameter_trains_like_a_dense_one(play):
 def test_the_module_is_used_as_given_and_acts_in_eval_mode(stream):
     module, context = noisy(Spec(4, 3)), Context(torch.randn(5, 4, generator=stream))
     expected = copy.deepcopy(module).eval()(context.x).detach()
-    torch.testing.assert_close(Neural(module)(context).float(), expected)
+    torch.testing.assert_close(Neural(module)(context).float(), expected.sigmoid())
+    torch.testing.assert_close(Neural(module, loss="square")(context).float(), expected)
     assert module.training
 
 
@@ -127,7 +128,7 @@ def test_the_work_follows_the_rows_not_the_calls(play):
     for batch_size in (1, 7, 120):
         oracle = Neural(nn.Linear(4, 3), replays=10, minibatch=40)
         play(SquareCB(oracle), env, 120, batch_size=batch_size)
-        steps.append(oracle.state_dict()["descent.0.step"].item())
+        steps.append(oracle.state_dict()["trainer.dense.0.step"].item())
     assert steps == [30, 30, 30]
 
 
@@ -200,7 +201,7 @@ def test_a_decision_keeps_its_predictions_where_the_module_returns_its_weights()
         def forward(self, x):
             return self.means.expand(len(x), -1)
 
-    agent = SquareCB(Neural(module := Means()))
+    agent = SquareCB(Neural(module := Means(), loss="square"))
     agent.learn(decision := agent.act(torch.ones(4, 2)), torch.arange(4.0))
     assert module.means.any()
     assert not decision.extras["predictions"].any()

@@ -40,7 +40,7 @@ def teach(oracle, stream, rows=12):
         lambda: MLP(SPEC, loss="square", optimizer="sgd", lr=10),
         lambda: MLP(SPEC, optimizer="sgd", lr=1e30),
         lambda: Neural(Breakable(), lr=1e4),
-        lambda: Neural(Breakable(), optimizer="sgd", lr=5),
+        lambda: Neural(Breakable(), loss="square", optimizer="sgd", lr=5),
         lambda: NeuralLinear(SPEC, lr=1e3),
         lambda: NeuralLinear(SPEC, Breakable(), lr=1e4),
         lambda: Blend(SPEC, lr=1e3),
@@ -110,7 +110,8 @@ def test_a_row_that_makes_nan_is_refused_though_no_step_is_due(stream, unchanged
 def test_huge_inputs_and_rewards_are_not_taken_for_divergence(stream):
     x, action = torch.randn(20, 4, generator=stream), torch.arange(20) % 3
     with seeded(0):
-        wide, raw = Neural(nn.Linear(4, 3)), Neural(nn.Linear(4, 3), None, lr=1e4, rescale=False)
+        wide = Neural(nn.Linear(4, 3), loss="square", head=False)
+        raw = Neural(nn.Linear(4, 3), lr=1e4, rescale=False, head=False)
     wide.update(Context(1e6 * x), action, x[:, 0])
     raw.update(Context(x), action, 1e6 + x[:, 0])
     assert wide(Context(1e6 * x)).abs().median() > 1e4 < raw(Context(x)).abs().median()

@@ -17,7 +17,7 @@ from torchcb.core.memory import check_memory
 from torchcb.functional.weighting import greedy
 from torchcb.oracles.adapter import cast, in_mode
 from torchcb.oracles.base import dtype_of
-from torchcb.oracles.neural.networks import call
+from torchcb.oracles.neural.calling import call
 from torchcb.oracles.replay import Replay
 from torchcb.oracles.scales import RewardScale
 
@@ -126,7 +126,8 @@ class Ascent(Stateful):
         x, features, mask = context.x, context.action_features, context.mask
         if x is None and features is None:
             x = context.round.new_empty(len(context), 0)
-        logits = call(self.module, x, features)
+        given = {"x": x, "action_features": features}
+        logits = call(self.module, {name: part for name, part in given.items() if part is not None})
         actions = next((part.shape[1] for part in (features, mask) if part is not None), "K")
         check_shape("the module's output", logits, (len(context), actions))
         return logits

@@ -3,10 +3,11 @@
 import copy
 from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
-from functools import wraps
+from functools import lru_cache, wraps
 from numbers import Number
 from types import MappingProxyType
 from typing import Any, Self
+from urllib.parse import unquote
 
 import torch
 from torch import Tensor, nn
@@ -204,6 +205,35 @@ class Float64(Stateful):
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         return super()._apply(lambda tensor: tensor.to(fn(tensor.new_empty(0)).device), recurse)
+
+
+class Growing(Stateful):
+    """A module whose buffers are named as it learns. It takes whichever ones it is loaded with."""
+
+    @staticmethod
+    @lru_cache(maxsize=4096)
+    def key(name: str) -> str:
+        """The buffer's own name, which can have no dot."""
+        return "/" + name.replace("%", "%25").replace("/", "%2F").replace(".", "/")
+
+    def __contains__(self, name: str) -> bool:
+        return self.key(name) in self._buffers
+
+    def names(self) -> list[str]:
+        return [unquote(key[1:].replace("/", ".")) for key in self._buffers]
+
+    def get(self, name: str) -> Tensor:
+        return self.get_buffer(self.key(name))
+
+    def put(self, name: str, value: Tensor) -> None:
+        self._buffers[self.key(name)] = value
+
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:
+        self._buffers.clear()
+        for key, value in state.items():
+            if key.startswith(prefix + "/"):
+                self._buffers[key[len(prefix) :]] = torch.empty_like(value, device=self._device)
+        super()._load_from_state_dict(state, prefix, *rest)
 
 
 def check_savable(module: nn.Module) -> None:

@@ -55,9 +55,7 @@ class Replay(Float64):
         count, before = self.count, self._stores()
         for name, store, rows in zip(self.columns, before, batch, strict=True):
             if count and _kind(store) != _kind(rows):
-                raise ValueError(
-                    f"{name}: expected {_describe(store)} as before, got {_describe(rows)}"
-                )
+                raise changed(name, store, rows)
         size, total, device = before[0].shape[0], count + batch[0].shape[0], batch[0].device
         limit = size  # a ring that has wrapped keeps its length
         if count <= size < total:
@@ -89,6 +87,10 @@ class Replay(Float64):
 
     def _stores(self) -> list[Any]:
         return [*self._buffers.values()]
+
+
+def changed(name: str, store: Tensor, rows: Tensor) -> ValueError:
+    return ValueError(f"{name}: expected {_describe(store)} as before, got {_describe(rows)}")
 
 
 def _kind(rows: Tensor) -> tuple[object, torch.Size]:

@@ -1,9 +1,8 @@
 """A multilayer perceptron that needs no scaling of its inputs."""
 
-import math
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator
+from contextlib import ExitStack
 from itertools import pairwise
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,9 +11,13 @@ from torchcb.core import Context, Spec, seeded
 from torchcb.core.checks import check_count, check_number, check_seed
 from torchcb.core.memory import check_memory, in_tiles, joined, slices
 from torchcb.oracles.base import require_scorable
-from torchcb.oracles.neural.neural import COPIES, Loss, Neural
-from torchcb.oracles.neural.optimizers import OptimizerChoice
+from torchcb.oracles.neural.calling import Parts, rows_of
+from torchcb.oracles.neural.losses import Loss, choose_link
+from torchcb.oracles.neural.neural import COPIES, Neural
 from torchcb.oracles.neural.perceptron import Perceptron, layer_sizes
+from torchcb.oracles.neural.runner import Runner
+from torchcb.oracles.neural.trainer import Groups, OptimizerChoice, Scheduler
+from torchcb.oracles.neural.undo import keep_entries
 from torchcb.oracles.pairs import pair, parts
 
 #: Up to this learning rate, an update with Adam keeps no copy of the weights to go back to.
@@ -22,23 +25,14 @@ SAFE_LR = 0.01
 
 
 class MLP(Neural):
-    """A ReLU network over columns standardised as they arrive. See `Neural` for the training.
+    """A ReLU network over columns standardised as they arrive. The other options are `Neural`'s.
 
     Args:
         spec: The problem's shape.
         hidden: The width of each hidden layer.
-        loss: "log" or "square".
-        optimizer: A name, or a function called as `optimizer(parameters, lr=lr)`.
-        lr: The learning rate.
-        replays: The number of rows trained on for each new row.
-        minibatch: The number of rows in one step.
-        capacity: The number of recent rows remembered.
         frequencies: The number of cosines, of learned frequency and phase, that each column
             adds to the inputs. They let the network draw sharp thresholds.
-        averaging: Predict with the mean weights of about this fraction of the steps so far,
-            which allows a higher `lr`.
         seed: Fixes the initial weights and the replayed rows.
-        half_life: As for `Neural`. Weights are averaged over no longer than that.
     """
 
     module: Perceptron
@@ -57,6 +51,10 @@ class MLP(Neural):
         averaging: float = 0.0,
         seed: int = 0,
         half_life: float | None = None,
+        head: bool = False,
+        scheduler: Scheduler | None = None,
+        clip_norm: float | None = None,
+        groups: Groups | None = None,
     ) -> None:
         require_scorable("MLP", spec)
         hidden = tuple(check_count("hidden", width) for width in hidden)
@@ -67,68 +65,72 @@ class MLP(Neural):
         size = 4 * weights * (COPIES + 2 * (averaging > 0))
         check_memory("hidden", f"training a network of {weights:,} weights", size)
         with seeded(check_seed(seed), "weights"):
-            module = Perceptron(spec, hidden, frequencies, averaged=averaging > 0)
-        training = loss, optimizer, lr, replays, minibatch, capacity
-        super().__init__(module, spec, *training, seed=seed, half_life=half_life)
-        self.hidden, self.frequencies, self.averaging = hidden, frequencies, averaging
-        # With action features, x is not copied for each action, unless no layer is hidden.
-        inputs = spec.action_features * (1 + frequencies) if hidden else 0
-        self._widest = max(inputs or sizes[0], *sizes[1:])
+            module = Perceptron(spec, hidden, frequencies)
+        self.hidden, self.frequencies = hidden, frequencies
+        training = loss, optimizer, lr, replays, minibatch, capacity, True, seed, half_life
+        super().__init__(module, spec, *training, averaging, head, scheduler, clip_norm, groups, False)
 
     @torch.no_grad()
     def played(self, context: Context, action: Tensor) -> Tensor:
-        x, played = parts(context, action)
-        outputs = [
-            self.module.played(x[rows], None if played is None else played[rows], action[rows])
-            for rows in slices(len(x), self._widest + x.shape[1])
-        ]
+        if self.head:
+            return super().played(context, action)
+        rows = self.runner.played(context, action)
+        tiles = slices(len(action), self.runner.width + rows["x"].shape[1])
+        with self.average.applied():
+            outputs = [self.runner.picked(rows_of(rows, tile), action[tile]) for tile in tiles]
         return self._means(joined(outputs))
-
-    @torch.no_grad()
-    def embed(self, context: Context) -> Tensor:
-        """What goes into the last layer: (B, H), or (B, K, H) with action features."""
-        tiles = in_tiles(context, self._widest)
-        return joined([self.module.embed(*parts(tile)) for tile in tiles])
 
     def can_fail(self) -> bool:
         """Adam moves a weight by about `lr` a step, and the inputs and the targets are bounded."""
-        gentle = self.optimizer in ("adam", "adamw") and self.lr <= SAFE_LR
+        gentle = self.optimizer in ("adam", "adamw") and self.trainer.lr <= SAFE_LR
+        gentle &= not (callable(self.loss) or self.scheduler or self.groups)
         return not (gentle and self.module.dtype in (torch.float32, torch.float64))
 
-    def _observe(self, x: Any, played: Tensor | None) -> None:
-        self.module.standardize.add(pair(x.flatten(1), played).flatten(0, -2))
+    def _make_runner(self) -> Runner:
+        assert self.spec is not None
+        return _Columns(self.module, self.spec, self.hidden, self.frequencies, self.loss)
 
-    def _training(self) -> AbstractContextManager:
-        return nullcontext()
+    def _observe(self, parts: Parts, undo: ExitStack | None) -> None:
+        standardize = self.module.standardize
+        if undo is not None:
+            keep_entries(undo, vars(standardize), standardize._buffers)
+        standardize.add(pair(*_arguments(parts)).flatten(0, -2))
 
-    def _fitted(self, x: Any, played: Tensor | None, action: Tensor) -> Tensor:
-        return self.module.played(x, played, action, training=True)
 
-    def _stepped(self) -> None:
-        if self.averaging:
-            rows = min(self.replay.count, self.half_life or math.inf)
-            steps = rows * self.replays / self.minibatch
-            self.module.average(1 / (1 + self.averaging * steps))
+class _Columns(Runner):
+    """Columns stay in float64 until they are standardised: float32 would blur a timestamp."""
 
-    def _changing(self) -> list[Tensor]:
-        return [*self.module.parameters(), *self.module.standardize.buffers()]
+    scales_inputs = True
 
-    def _raw(self, *inputs: Any) -> tuple[Any, ...]:
-        return ()
+    def __init__(
+        self, module: Perceptron, spec: Spec, hidden: tuple[int, ...], frequencies: int, loss: Loss
+    ) -> None:
+        self.module, self.link = module, choose_link(loss, None, rescale=True)
+        self.actions = None if spec.action_features else spec.actions
+        sizes = layer_sizes(spec, hidden, frequencies)
+        # With action features, x is not copied for each action, unless no layer is hidden.
+        inputs = spec.action_features * (1 + frequencies) if hidden else 0
+        self.width = max(inputs or sizes[0], *sizes[1:])
 
-    def _width(self) -> int:
-        return self._widest
+    def tiles(self, context: Context) -> Iterator[Parts]:
+        return (_named(*parts(tile)) for tile in in_tiles(context, self.width))
 
-    def _inputs(
-        self, context: Context, action: Tensor | None = None
-    ) -> tuple[Tensor | None, Tensor | None]:
-        """Columns stay in float64 until they are standardised: float32 would blur a timestamp."""
-        x, features = parts(context, action)
-        return x if context.x is None else x.reshape(context.x.shape), features
+    def played(self, context: Context, action: Tensor) -> Parts:
+        return _named(*parts(context, action))
 
-    def _stored(self, x: Tensor, played: Tensor) -> tuple[Tensor | None, Tensor | None]:
-        return x.flatten(1), played if played.numel() else None
+    def outputs(self, parts: Parts) -> Tensor:
+        return self.module(*_arguments(parts))
 
-    @torch.no_grad()
-    def _evaluate(self, x: Any, features: Tensor | None) -> Tensor:
-        return self.module(x.flatten(1), features)
+    def features(self, parts: Parts) -> Tensor:
+        return self.module.embed(*_arguments(parts))
+
+    def picked(self, parts: Parts, action: Tensor) -> Tensor:
+        return self.module.played(*_arguments(parts), action)
+
+
+def _named(x: Tensor, features: Tensor | None) -> Parts:
+    return {"x": x} if features is None else {"x": x, "action_features": features}
+
+
+def _arguments(parts: Parts) -> tuple[Tensor, Tensor | None]:
+    return parts["x"], parts.get("action_features")

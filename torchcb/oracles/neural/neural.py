@@ -1,59 +1,52 @@
 """Any `nn.Module` as an oracle, trained online from a replay memory."""
 
 import math
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
-from functools import cached_property
-from typing import Any, Literal
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
-from torch.optim import Optimizer
 
-from torchcb.core import Context, Spec, pick, seeded
-from torchcb.core.checks import check_choice, check_count, check_number, check_seed, check_shape
-from torchcb.core.inputs import check_action
-from torchcb.core.memory import check_memory, in_tiles, joined, slices, tile_rows
-from torchcb.oracles.adapter import in_mode
-from torchcb.oracles.base import BuiltInOracle, dtype_of
-from torchcb.oracles.forgetting import check_half_life, recency
-from torchcb.oracles.neural.networks import call, check_apart, evaluate, symptom
-from torchcb.oracles.neural.optimizers import (
-    OPTIMIZERS,
-    OptimizerChoice,
-    build_optimizer,
-    descend,
-    prepare,
-    snapshot,
-)
-from torchcb.oracles.replay import Replay
+from torchcb.core import Context, Spec, seeded
+from torchcb.core.checks import check_choice, check_count, check_number, check_seed
+from torchcb.core.memory import check_memory, joined, slices
+from torchcb.oracles.base import BuiltInOracle
+from torchcb.oracles.forgetting import check_half_life
+from torchcb.oracles.neural import frozen
+from torchcb.oracles.neural.calling import Parts, count_scored, rows_of, symptom
+from torchcb.oracles.neural.head import Head
+from torchcb.oracles.neural.losses import Link, Loss, mean_loss, means
+from torchcb.oracles.neural.memory import Memory
+from torchcb.oracles.neural.rates import default_rate
+from torchcb.oracles.neural.runner import ModuleRunner, Runner
+from torchcb.oracles.neural.trainer import Groups, OptimizerChoice, Scheduler, Trainer
+from torchcb.oracles.neural.undo import keep_entries, keep_values
+from torchcb.oracles.neural.weights import Weights
 from torchcb.oracles.scales import RewardScale
 
-Loss = Literal["square", "log"]
-
-LOSSES: dict[str, Callable[..., Tensor]] = {
-    "square": functional.mse_loss,
-    "log": functional.binary_cross_entropy_with_logits,
-}
 #: Training holds the weights and two moments, a copy of each to go back to, and the gradients.
 COPIES = 7
+#: BatchNorm keeps its first statistics until there are this many rows.
+FEW_ROWS = 16
 
 
 class Neural(BuiltInOracle):
     """Trains `module(x)`, or `module(x, action_features)`, to give (B, K) mean rewards.
 
-    The work follows the data, not the calls: each new row pays for `replays` rows drawn from
-    the memory. The module acts in eval mode, and its frozen layers are left alone.
-    An update that diverges, or in which the module fails, raises and changes nothing.
+    It predicts by a mix of the module, under its averaged weights, and a Gaussian process on the
+    module's features, which also gives the width. Each new row pays for `replays` rows drawn from
+    the memory. An update that diverges, or in which the module fails, raises and changes nothing.
 
     Args:
         module: Gets floats in its own dtype, and integers as they came. With action features
             it must score each action apart from the others: it trains on the played one alone.
         spec: The problem's shape, to check inputs against.
-        loss: With "log", the module's outputs are logits.
+        loss: "log" for logits, "square" for means, or a function of (outputs, targets). By
+            default, whichever suits the module's last operation.
         optimizer: A name, or a function called as `optimizer(parameters, lr=lr)`.
-        lr: The learning rate.
+        lr: The learning rate. By default it suits the module's size, and is 30 times lower for
+            weights that have been trained before.
         replays: The number of rows trained on for each new row.
         minibatch: The number of rows in one step.
         capacity: The number of recent rows remembered.
@@ -62,243 +55,288 @@ class Neural(BuiltInOracle):
         seed: Fixes the replayed rows, and dropout.
         half_life: A row is replayed half as often for every so many rounds between its decision
             and the latest one remembered. By default, all rows are replayed alike.
+        averaging: Predict with the mean weights of about this fraction of the steps so far.
+        head: Whether it has the Gaussian process, and so a width.
+        scheduler: A function of the optimizer that gives a scheduler, which follows each step.
+        clip_norm: The largest norm of a step's gradient.
+        groups: The optimizer's options for some layers, by name: {"encoder": {"lr": 1e-5}}.
+        cache_frozen: Remember frozen layers' outputs in place of their inputs, and leave large
+            frozen weights out of the state.
+
+    Attributes:
+        pretrained: Whether the weights that train looked trained when it was made.
     """
 
+    unsaved = ("runner",)
     seed: int
     credit: int
+    link: int
+    pretrained: int
 
     def __init__(
         self,
         module: nn.Module,
         spec: Spec | None = None,
-        loss: Loss = "square",
+        loss: Loss = None,
         optimizer: OptimizerChoice = "adam",
-        lr: float = 1e-3,
-        replays: int = 64,
+        lr: float | None = None,
+        replays: int = 32,
         minibatch: int = 64,
         capacity: int = 100_000,
         rescale: bool = True,
         seed: int = 0,
         half_life: float | None = None,
+        averaging: float = 0.05,
+        head: bool = True,
+        scheduler: Scheduler | None = None,
+        clip_norm: float | None = None,
+        groups: Groups | None = None,
+        cache_frozen: bool = True,
     ) -> None:
         super().__init__(spec)
         if not isinstance(module, nn.Module):
             raise ValueError(f"module: expected an nn.Module, got {module!r:.60}")
-        check_choice("loss", loss, list(LOSSES))
+        if not (loss is None or callable(loss)):
+            check_choice("loss", loss, ["square", "log"])
         if loss == "log" and not rescale:
             raise ValueError("rescale: the log loss needs rewards mapped to [0, 1], got False")
-        if not callable(optimizer):
-            check_choice("optimizer", optimizer, list(OPTIMIZERS))
         if not (trained := [weights for weights in module.parameters() if weights.requires_grad]):
             raise ValueError("module: expected parameters to train, got none")
+        self.averaging, self.head = check_number("averaging", averaging, high=1), bool(head)
         size = sum(weights.nbytes for weights in trained if not nn.parameter.is_lazy(weights))
-        check_memory("module", "its training", COPIES * size, "freeze some of its layers")
+        size *= COPIES + 2 * (averaging > 0) + self.head
+        check_memory("module", "its training", size, "freeze some of its layers")
         self.module, self.loss, self.optimizer, self.rescale = module, loss, optimizer, rescale
-        self.lr = check_number("lr", lr, above=True)
+        self.lr = None if lr is None else check_number("lr", lr, above=True)
         self.replays = check_count("replays", replays)
         self.minibatch = check_count("minibatch", minibatch, minimum=2)
         self.capacity, self.half_life = capacity, check_half_life(half_life)
+        self.scheduler, self.clip_norm, self.groups = scheduler, clip_norm, groups
+        self.cache_frozen = cache_frozen
+        self.runner = self._make_runner()
         self.register_number("seed", check_seed(seed))
         self.register_number("credit", 0)
+        self.register_number("link", int(Link.UNKNOWN))
+        self.register_number("pretrained", int(self.runner.looks_trained()))
+        rate = self.lr or default_rate(module, bool(self.pretrained))
+        self.trainer = Trainer(module, optimizer, rate, scheduler, clip_norm, groups)
         self.rewards = RewardScale(spec.reward_range if spec else None, half_life)
-        dated = ["round"] if half_life else []
-        self.replay = Replay(capacity, "x", "played_features", "action", "reward", *dated)
-        self._actions = 0  # the module's number of outputs, once it has been seen
-        if callable(optimizer):
-            self.descent = build_optimizer(optimizer, module, self.lr)
+        self.replay, self.average = Memory(capacity, half_life), Weights(module)
+        self.process = Head(module, half_life) if head else None
+        self.register_state_dict_post_hook(_leave_out_frozen)
+        if head:
+            self.suggested_gamma_scale = 100.0
 
-    @cached_property
-    def descent(self) -> Optimizer:
-        """The optimizer. It is built when first needed, since torch then imports its compiler."""
-        return build_optimizer(self.optimizer, self.module, self.lr)
-
-    @torch.no_grad()
     def forward(self, context: Context) -> Tensor:
-        size = 0 if context.x is None else context.x.shape[1:].numel()
-        tiles = in_tiles(context, max(self._width(), size // 16))  # about 100 photographs a tile
-        return self._means(joined([self._evaluate(*self._inputs(tile)) for tile in tiles]))
+        return self._estimate(context, variance=False)[0]
+
+    def width(self, context: Context) -> Tensor:
+        """The process's posterior deviation, for a prior deviation of the rewards' span."""
+        return self.estimate(context)[1]
+
+    def estimate(self, context: Context) -> tuple[Tensor, Tensor]:
+        if not self.head:
+            raise NotImplementedError(f"{type(self).__name__} has no width without a head")
+        predictions, variances = self._estimate(context, variance=True)
+        return predictions, variances.sqrt() * self.rewards.span
+
+    def offers(self, method: str) -> bool:
+        inherited = getattr(type(self), method) is getattr(Neural, method)
+        if inherited and method in ("width", "estimate"):
+            return self.head
+        return super().offers(method)
+
+    def features(self, context: Context) -> Tensor:
+        """What goes into the module's last layer: (B, H), or (B, K, H) with action features."""
+        with self._acting(context.device):
+            return joined([*map(self._features, self.runner.tiles(context))])
+
+    def remembered_features(self) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
+        """The `features`, actions and rewards of all the remembered rows, a tile at a time."""
+        for parts, action, reward in self._recalled(len(self.replay)):
+            with self._acting(action.device):
+                features = self._features(parts)
+            yield features, action, reward
 
     def absorb(self, context: Context, action: Tensor, reward: Tensor) -> None:
-        with self.updated(context, action, reward):
+        with self.updated(context, action, reward, len(reward)):
             pass
 
     @contextmanager
-    def updated(self, context: Context, action: Tensor, reward: Tensor) -> Iterator[None]:
-        """Learn from checked rows, and take that back if it fails or the block raises."""
-        self.check_module(context, action)
-        x, played = self._inputs(context, action)
-        self._present = x is not None, played is not None
-        steps, credit = divmod(self.credit + self.replays * len(reward), self.minibatch)
-        restore = None
-        if self.can_fail():
-            restore = snapshot(self, self._changing(), self.descent) if steps else snapshot(self)
-        absent = reward.new_empty(len(reward), 0)
-        row = (
-            absent if x is None else x,
-            absent if played is None else played,
-            action if played is None else torch.zeros_like(action),
-            reward,
-        )
-        forget = self.replay.add(*row, *([context.round] if self.half_life else []))
-        try:
-            self.credit = credit
+    def updated(self, context: Context, action: Tensor, reward: Tensor, due: int) -> Iterator[None]:
+        """Remember checked rows, and train as the latest `due` rows pay for.
+
+        All of it is taken back if it fails, or if the block raises.
+        """
+        with ExitStack() as stack:
+            undo = stack if self.can_fail() else None
+            if undo:
+                undo.push(self._note_failure)
+                keep_entries(undo, vars(self), vars(self.rewards), self.rewards._buffers)
+                keep_values(undo, [self.rewards.queue])
+            with self._acting(context.device):
+                parts = self.runner.played(context, action)
+                action = action if count_scored(parts) is None else torch.zeros_like(action)
+                before = self._checked_outputs(parts, action) if undo or self.head else None
+                self.replay.encode_inputs(self.runner, parts, stack)
+            if not self.replay.count:
+                size = self.minibatch * sum(8 * (p[0].numel() + self.runner.width) for p in parts.values())
+                check_memory("minibatch", f"a step on {self.minibatch:,} rows", size)
+            before = None if before is None else self._means(before)
+            stack.callback(self.replay.remember(parts, action, reward, context.round))
+            self.link = self.link or int(self.runner.link)
             self.rewards.add(reward, context.round)
-            self._observe(x, played)
+            steps, self.credit = divmod(self.credit + self.replays * due, self.minibatch)
+            if due:
+                self._observe(parts if due == len(reward) else self.replay.recent(due), undo)
             if steps:
-                self._train(steps, context.device)
-            if restore:
-                self._check_outputs(len(reward), trained=steps > 0)
+                self._train(steps, context.device, undo)
+            if steps and undo:
+                self._check_training(max(due, 8), context.device)
+            if self.process is not None and before is not None:
+                self._teach(self.process, (parts, action, reward), before, stack)
             yield
-        except BaseException as error:
-            if restore:
-                forget()
-                restore()
-                error.add_note(f"{type(self).__name__} learned nothing from this batch.")
-            raise
+            stack.pop_all()
 
-    def check_module(self, context: Context, action: Tensor) -> None:
-        """Refuse a module that cannot score these checked rows."""
-        if not (self.replay.count and self._actions):
-            self._try_module(context, action)
-        if context.action_features is None and not (
-            self.spec and self.spec.actions == self._actions
-        ):
-            check_action(action, len(action), self._actions)
+    def _make_runner(self) -> Runner:
+        return ModuleRunner(self.module, self.loss, self.rescale, self.cache_frozen)
 
-    def _observe(self, x: Tensor | None, played: Tensor | None) -> None:
+    def _observe(self, parts: Parts, undo: ExitStack | None) -> None:
         """See each new row once, before the module trains on it."""
 
-    def _train(self, steps: int, device: torch.device) -> None:
-        prepare(self.descent)
+    def _acting(self, device: torch.device) -> Any:
+        return self.runner.acting(self.seed, self.replay.count, device)
+
+    def _features(self, parts: Parts) -> Tensor:
+        with self.average.applied():
+            return self.runner.features(parts)
+
+    def _estimate(self, context: Context, variance: bool) -> tuple[Tensor, Tensor]:
+        """(B, K) means, and the process's variances if they are asked for."""
+        tiles = []
+        with self._acting(context.device):
+            for parts in self.runner.tiles(context):
+                with self.average.applied():
+                    own = self._means(self.runner.outputs(parts))
+                if self.process is not None and self.process.fitted:
+                    described = self.process.describe(self.runner, parts)
+                    tiles.append(self.process.mixed(own, described, self.rewards, variance))
+                else:
+                    tiles.append((own, torch.ones_like(own) if variance else own))
+        predictions, variances = zip(*tiles, strict=True)
+        return joined([*predictions]), joined([*variances])
+
+    def _train(self, steps: int, device: torch.device, undo: ExitStack | None) -> None:
+        width = self.runner.width + self.replay.width
+        if self.averaging:
+            self.average.start(self.trainer.tables(), undo)
+        rows = min(self.replay.count, self.half_life or math.inf)
+        share = 1 / (1 + self.averaging * (rows * self.replays / self.minibatch))
+        apart = self._minds_padding()
         with (
             seeded(self.seed, "update", self.replay.count, device=device),
-            self._training(),
+            self.runner.training(self._keeps_statistics(apart)),
             torch.enable_grad(),
+            self.trainer.stepping(undo) as descend,
         ):
-            for step, (x, played, action, target) in enumerate(self._minibatches(steps, device)):
-                outputs = self._fitted(*self._stored(x, played), action)
-                loss = LOSSES[self.loss](outputs, target.to(outputs.dtype))
-                if not math.isfinite(size := loss.item()):
-                    raise self._failure(f"a loss of {size}", trained=step > 0)
-                descend(self.descent, loss)
-                self._stepped()
+            for step, places in enumerate(self.replay.draw(steps, self.minibatch, width)):
+                groups = [*self.replay.batches(places, apart)]
+                outputs = joined([self.runner.picked(parts, action) for parts, action, _ in groups])
+                targets = self._targets(joined([reward for *_, reward in groups]))
+                loss = mean_loss(self.loss, self.link, outputs, targets)
+                if not math.isfinite(value := loss.item()):
+                    raise self._failure(f"a loss of {value}", trained=step > 0)
+                descend(loss)
+                self.average.approach(share)
 
-    def _minibatches(self, steps: int, device: torch.device) -> Iterator[tuple[Tensor, ...]]:
-        """(x, played features, action, target) for each step, gathered many steps at a time."""
-        if self.half_life:
-            rounds = self.replay[:][-1]
-            odds = recency(rounds, rounds.max(), self.half_life).cumsum_(0)
-        together = tile_rows(self.minibatch * (self._width() + self.replay.width))
-        for start in range(0, steps, together):
-            count = min(together, steps - start) * self.minibatch
-            if self.half_life:
-                points = torch.rand(count, dtype=torch.float64, device=device)
-                rows = torch.searchsorted(odds, points * odds[-1])
-            else:
-                rows = torch.randint(len(self.replay), (count,), device=device)
-            *given, target = self.replay[rows][:4]
-            if self.rescale:
-                target.sub_(self.rewards.middle).div_(self.rewards.span or 1).add_(0.5).clamp_(0, 1)
-            yield from zip(*(part.split(self.minibatch) for part in (*given, target)), strict=True)
+    def _keeps_statistics(self, apart: bool) -> bool:
+        """Whether BatchNorm stays in eval mode: a few rows give it poor statistics."""
+        return bool(self.pretrained) or apart or self.replay.count < FEW_ROWS
 
-    def _training(self) -> AbstractContextManager:
-        return in_mode(self.module, training=True)
+    def _teach(
+        self, process: Head, rows: tuple[Parts, Tensor, Tensor], before: Tensor, undo: ExitStack
+    ) -> None:
+        """All calls of the module come first, since the process's own updates cannot fail."""
+        parts, action, reward = rows
+        new, old = [], []
+        with self._acting(reward.device):
+            if process.fitted:
+                tiles = slices(len(reward), self._row_width())
+                new = [process.describe(self.runner, rows_of(parts, tile)) for tile in tiles]
+            if count := process.rows_to_refit(self.replay.count):
+                keep_entries(undo, process.weights._buffers, vars(process.weights))
+                process.weights.take(self.trainer.tables(), self.average)
+                recalled = self._recalled(count)
+                old = [(process.describe(self.runner, p), *rest) for p, *rest in recalled]
+        if new:
+            process.add(new, action, reward, before, self.rewards)
+        if old:
+            process.refit(old, self.runner.actions or 1, self.replay.count)
 
-    def _fitted(self, x: Tensor | None, played: Tensor | None, action: Tensor) -> Tensor:
-        """(B,) the played actions' outputs, to train on."""
-        outputs = call(self.module, x, played)
-        expected = len(action), self._actions if played is None else 1
-        check_shape("the module's output in training", outputs, expected)
-        return pick(outputs, action)
+    def _recalled(self, count: int) -> Iterator[tuple[Parts, Tensor, Tensor]]:
+        """The latest rows' inputs, actions and rewards, in tiles."""
+        places, apart = self.replay.latest(count), self._minds_padding()
+        for tile in slices(len(places), self._row_width()):
+            yield from self.replay.batches(places[tile], apart)
 
-    def _stepped(self) -> None:
-        """Follow each step."""
+    def _row_width(self) -> int:
+        return self.runner.width + self.replay.width // 16  # about 100 photographs a tile
 
-    def _changing(self) -> list[Tensor]:
-        """The tensors that training may change in place."""
-        trained = [weights for weights in self.module.parameters() if weights.requires_grad]
-        return [*trained, *self.module.buffers()]
+    def _minds_padding(self) -> bool:
+        if not self.replay.ragged:
+            return False
+        short, long = self.replay.shortest_and_padded()
+        with self._acting(self.replay.device):
+            return not self.runner.same_outputs(short, long)
 
-    def _width(self) -> int:
-        """About how many numbers the module holds for a row. A user's layers are a guess."""
-        return 256
+    def _targets(self, reward: Tensor) -> Tensor:
+        if not self.rescale:
+            return reward
+        return ((reward - self.rewards.middle) / (self.rewards.span or 1) + 0.5).clamp(0, 1)
 
     def _means(self, outputs: Tensor) -> Tensor:
         outputs = outputs.to(torch.float64, copy=True)  # they may be a view of the weights
-        if self.loss == "log":
-            outputs = outputs.sigmoid()
+        outputs = means(outputs, self.link or self.runner.link)
         if self.rescale and (self.rewards.count or self.rewards.known):
             return (outputs - 0.5).mul_(self.rewards.span).add_(self.rewards.middle)
         return outputs
 
-    def _inputs(
-        self, context: Context, action: Tensor | None = None
-    ) -> tuple[Tensor | None, Tensor | None]:
-        """x, and the features of each action or of the given ones, as the module takes them."""
-        features = context.action_features
-        if features is not None and action is not None:
-            features = pick(features, action).unsqueeze(1)
-        return self._cast(context.x), self._cast(features)
+    def _checked_outputs(self, parts: Parts, action: Tensor) -> Tensor:
+        tiles = slices(len(action), self._row_width())
+        with self.average.applied():
+            outputs = joined([self.runner.picked(rows_of(parts, t), action[t]) for t in tiles])
+        if found := symptom(outputs):
+            raise self._failure(found, trained=False)
+        return outputs
 
-    def _stored(self, x: Tensor, played: Tensor) -> tuple[Tensor | None, Tensor | None]:
-        """Rows of the memory as the module takes them."""
-        has_x, has_features = self._present
-        return self._cast(x if has_x else None), self._cast(played if has_features else None)
-
-    def _cast(self, part: Tensor | None) -> Tensor | None:
-        if part is None or not part.is_floating_point():
-            return part
-        return part.to(dtype_of(self.module))
-
-    @torch.no_grad()
-    def _evaluate(self, x: Tensor | None, features: Tensor | None) -> Tensor:
-        device = next((part.device for part in (x, features) if part is not None), None)
-        with seeded(self.seed, "evaluate", self.replay.count, device=device):
-            return evaluate(self.module, x, features, self._actions or "K")
-
-    def _check_outputs(self, count: int, trained: bool) -> None:
-        """Refuse a module that fails on the `count` new rows, or whose outputs have run away."""
-        targets = (
-            1.0 if self.rescale else max(1, self.rewards.high.item(), -self.rewards.low.item())
-        )
-        latest = self.replay.latest(max(count, 8))
-        for rows in slices(len(latest), self._width() + self.replay.width):
-            x, played, action = self.replay[latest[rows]][:3]
-            outputs = pick(self._evaluate(*self._stored(x, played)), action)
-            if found := symptom(outputs, targets if trained else math.inf, self._raw(x, played)):
-                raise self._failure(found, trained)
-
-    def _raw(self, *inputs: Any) -> tuple[Any, ...]:
-        """Those of the inputs that reach the layers unscaled."""
-        return inputs
+    def _check_training(self, count: int, device: torch.device) -> None:
+        """Refuse weights whose outputs on the latest rows have run away."""
+        unit = 1.0 if self.rescale else max(1, self.rewards.high.item(), -self.rewards.low.item())
+        with self._acting(device):
+            for parts, action, _ in self._recalled(count):
+                inputs = () if self.runner.scales_inputs else parts.values()
+                if found := symptom(self.runner.picked(parts, action), unit, inputs):
+                    raise self._failure(found, trained=True)
 
     def _failure(self, found: str, trained: bool) -> ValueError:
         if not trained:
             return ValueError(f"module: expected finite outputs, got {found}")
-        other = ", scale the inputs, or mend a module that makes NaN" if self._raw(None) else ""
-        return ValueError(f"lr: training diverged at lr={self.lr:g}, to {found}; lower it{other}")
+        other = ", scale the inputs, or mend a module that makes NaN"
+        return ValueError(
+            f"lr: training diverged at lr={self.trainer.lr:g}, to {found}; "
+            f"lower it{'' if self.runner.scales_inputs else other}"
+        )
 
-    def _try_module(self, context: Context, action: Tensor) -> None:
-        """Try the module on a few rows, before any enters the memory."""
-        context, action = context[:8], action[:8]
-        x, played = self._inputs(context, action)
-        outputs = self._evaluate(*self._inputs(context))
-        row = sum(part.nbytes for part in (x, played) if part is not None) // len(action)
-        size = self.minibatch * (row + 8 * self._width())
-        check_memory("minibatch", f"a step on {self.minibatch:,} rows", size)
-        check_action(action, len(action), outputs.shape[1])
-        together = pick(outputs, action)
-        if found := symptom(together):
-            raise self._failure(found, trained=False)
-        if played is not None and not self.replay.count:
-            check_apart(self._evaluate(x, played)[:, 0], together, outputs.abs().max().item())
-        self._actions = outputs.shape[1]
+    def _note_failure(self, kind: Any, error: BaseException | None, trace: Any) -> None:
+        if error is not None:
+            error.add_note(f"{type(self).__name__} learned nothing from this batch.")
 
-    # The optimizer is part of the state even before its first step.
-    def _save_to_state_dict(self, *arguments: Any) -> None:
-        _ = self.descent
-        super()._save_to_state_dict(*arguments)
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:
+        self.runner = self._make_runner()  # it has outputs of the frozen weights as they were
+        frozen.fill_in(self.module, state, f"{prefix}module.")
+        super()._load_from_state_dict(state, prefix, *rest)
 
-    def _load_from_state_dict(self, *arguments: Any) -> None:
-        _ = self.descent
-        super()._load_from_state_dict(*arguments)
+
+def _leave_out_frozen(oracle: Neural, state: dict[str, Any], prefix: str, metadata: Any) -> None:
+    if oracle.cache_frozen:
+        frozen.leave_out(oracle.module, state, f"{prefix}module.")

@@ -1,23 +1,20 @@
 """The oracle of neural-linear UCB and Thompson sampling."""
 
-import math
 from collections.abc import Iterator
-from contextlib import ExitStack
 from dataclasses import replace
-from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from torchcb.core import Context, Spec, pick
-from torchcb.core.checks import check_finite, check_shape
-from torchcb.core.memory import in_tiles, slices
+from torchcb.core.checks import check_finite
+from torchcb.core.memory import in_tiles
 from torchcb.oracles.base import BuiltInOracle, require_scorable
 from torchcb.oracles.linear.ridge import Ridge
+from torchcb.oracles.neural.losses import Loss
 from torchcb.oracles.neural.mlp import MLP
 from torchcb.oracles.neural.neural import Neural
-from torchcb.oracles.replay import Replay
+from torchcb.oracles.neural.trainer import Groups, OptimizerChoice, Scheduler
 
 #: The network moves once the rows that it has yet to see are this share of those remembered.
 FRESH = 0.1
@@ -28,7 +25,7 @@ class NeuralLinear(BuiltInOracle):
 
     The regression learns from each row at once. The network stands still until a tenth of the
     rows are new. Then it trains on them, and the regression is refitted to the new features, so
-    the two always agree.
+    the two always agree. The other options are `Neural`'s.
 
     Args:
         spec: The problem's shape.
@@ -36,8 +33,7 @@ class NeuralLinear(BuiltInOracle):
             By default, an `MLP`.
         hidden: For the default, the width of each hidden layer.
         penalty: The ridge penalty.
-        lr: The network's learning rate.
-        capacity: The number of recent rows remembered.
+        lr: By default, `MLP`'s or `Neural`'s.
         seed: Fixes the network's initial weights and its training.
     """
 
@@ -50,31 +46,42 @@ class NeuralLinear(BuiltInOracle):
         module: nn.Module | None = None,
         hidden: tuple[int, ...] = (128, 64),
         penalty: float = 1.0,
-        lr: float = 1e-3,
+        lr: float | None = None,
         capacity: int = 100_000,
         seed: int = 0,
+        loss: Loss = None,
+        optimizer: OptimizerChoice = "adam",
+        replays: int = 64,
+        minibatch: int = 64,
+        averaging: float = 0.0,
+        scheduler: Scheduler | None = None,
+        clip_norm: float | None = None,
+        groups: Groups | None = None,
+        cache_frozen: bool = True,
     ) -> None:
         require_scorable("NeuralLinear", spec)
         super().__init__(spec)
-        self.hidden, self.penalty, self.lr, self.capacity = hidden, penalty, lr, capacity
-        self.seed = seed
-        vars(self)["module"] = module  # the network holds its state
+        options: dict = {"loss": loss, "optimizer": optimizer, "replays": replays, "seed": seed}
+        options |= {"minibatch": minibatch, "capacity": capacity, "averaging": averaging}
+        options |= {"scheduler": scheduler, "clip_norm": clip_norm, "groups": groups}
+        vars(self).update(options, module=module)  # the network holds their state
+        self.hidden, self.penalty, self.lr, self.cache_frozen = hidden, penalty, lr, cache_frozen
+        options |= {} if lr is None else {"lr": lr}
         # A remembered row has the played action's features alone.
         spec = replace(spec, actions=None) if spec.action_features else spec
         self.network = (
-            MLP(spec, hidden, lr=lr, capacity=capacity, seed=seed)
+            MLP(spec, hidden, **options)
             if module is None
-            else Neural(module, spec, lr=lr, capacity=capacity, seed=seed)
+            else Neural(module, spec, head=False, cache_frozen=cache_frozen, **options)
         )
-        self._linear = [layer for layer in self.network.modules() if isinstance(layer, nn.Linear)]
-        if not self._linear:
+        linear = [layer for layer in self.network.modules() if isinstance(layer, nn.Linear)]
+        if not linear:
             raise ValueError("module: expected one that ends in an nn.Linear, got one with none")
-        self._size = size = self._linear[-1].in_features
+        self._size = size = linear[-1].in_features
         if spec.action_features:
             self.head = Ridge(replace(spec, features=0, action_features=size), penalty)
         else:
             self.head = Ridge(replace(spec, features=size), penalty)
-        self.replay = Replay(capacity, "x", "played_features", "action", "reward")
         self.register_number("trained", 0)
 
     def forward(self, context: Context) -> Tensor:
@@ -89,75 +96,38 @@ class NeuralLinear(BuiltInOracle):
         return torch.cat(means), torch.cat(widths)
 
     def absorb(self, context: Context, action: Tensor, reward: Tensor) -> None:
-        self.network.check_module(context, action)
-        x = played = reward.new_empty(len(reward), 0)
-        if context.x is not None:
-            x = context.x
-        if context.action_features is not None:
-            played = pick(context.action_features, action).unsqueeze(1)
-            action = torch.zeros_like(action)
-        x, played = (
-            # For a user's module, integers may be tokens.
-            part.double() if part.is_floating_point() or self.module is None else part
-            for part in (x, played)
-        )
-        hidden = self._embed(self._context(x, played))
-        undo = self.replay.add(x, played, action, reward)
-        try:
-            if self.replay.count - self.trained >= FRESH * len(self.replay):
-                self._move()
-            else:
-                self.head.update(hidden, action, reward)
-        except BaseException:
-            undo()
-            raise
-
-    def _move(self) -> None:
-        """Train the network on the new rows, and refit the head to all that are remembered."""
-        new = self.replay.latest(self.replay.count - self.trained)
-        x, played, action, reward = self.replay[new]
-        with torch.device(new.device):
+        replay, rows = self.network.replay, len(reward)
+        waiting = replay.count + rows - self.trained
+        if waiting < FRESH * min(len(replay) + rows, replay.capacity):
+            hidden = self._features(context)
+            if hidden.ndim == 3:
+                hidden = pick(hidden, action).unsqueeze(1)
+            with self.network.updated(context, action, reward, due=0):
+                own = action if hidden.ndim == 2 else torch.zeros_like(action)
+                self.head.update(self._context(hidden), own, reward)
+            return
+        self._features(context[:1])  # refuses a module that does not suit
+        with torch.device(context.device):
             head = Ridge(self.head.spec, self.penalty)
-        with self.network.updated(self._context(x, played), action, reward):
-            # Each call refits every model that it touches, so there are few calls.
-            for rows in slices(len(self.replay), (self._size + self.replay.width) // 8 + 1):
-                x, played, action, reward = self.replay[rows]
-                head.update(self._embed(self._context(x, played)), action, reward)
-        self.head, self.trained = head, self.replay.count
-
-    def _context(self, x: Tensor, played: Tensor) -> Context:
-        return Context(x if self.spec.size else None, played if self.spec.action_features else None)
+        with self.network.updated(context, action, reward, due=waiting):
+            for hidden, *feedback in self.network.remembered_features():
+                head.update(self._context(hidden), *feedback)
+        self.head, self.trained = head, replay.count
 
     def _embedded(self, context: Context) -> Iterator[Context]:
-        return map(self._embed, in_tiles(context, self._size))
+        return (self._context(self._features(tile)) for tile in in_tiles(context, self._size))
 
-    def _embed(self, context: Context) -> Context:
-        """The context, with what goes into the network's last layer in place of its features."""
-        if isinstance(self.network, MLP):
-            hidden = self.network.embed(context)
-        else:
-            hidden = self._last_input(context)
+    def _context(self, hidden: Tensor) -> Context:
         return Context(None, hidden) if self.spec.action_features else Context(hidden)
 
-    def _last_input(self, context: Context) -> Tensor:
-        calls: list[tuple[nn.Module, Any]] = []
-        with ExitStack() as hooks:
-            for layer in self._linear:
-                hooks.enter_context(layer.register_forward_pre_hook(partial(self._note, calls)))
-            outputs = self.network(context)
-        shape: tuple[int, ...] = outputs.shape
-        if context.action_features is None:
-            check_shape("the module's output", outputs, (len(context), self.spec.actions or "K"))
-            shape = shape[:1]
-        inputs = [given.reshape(-1, self._size) for _, given in calls if given is not None]
-        if not calls or calls[-1][1] is None or sum(map(len, inputs)) != math.prod(shape):
+    def _features(self, context: Context) -> Tensor:
+        hidden = self.network.features(context)
+        if hidden.shape[-1] != self._size:
             raise ValueError(
-                "module: expected the nn.Linear that it defines last to run last, and once, "
-                f"got {calls[-1][0] if calls else 'none'} last"
+                "module: expected the nn.Linear that it defines last to run last, and once, on "
+                f"{self._size} features; got {hidden.shape[-1]}"
             )
-        hidden = torch.cat(inputs).view(*shape, self._size)
+        if (outputs := self.network.runner.actions) and outputs != self.spec.actions:
+            raise ValueError(f"the module's output: expected {self.spec.actions}, got {outputs}")
         check_finite("the module's last hidden layer", hidden)
         return hidden
-
-    def _note(self, calls: list, layer: nn.Module, arguments: tuple[Tensor, ...]) -> None:
-        calls.append((layer, arguments[0] if layer is self._linear[-1] else None))

@@ -1,6 +1,5 @@
 """The network inside `MLP`."""
 
-import copy
 import math
 from contextlib import AbstractContextManager, nullcontext
 from itertools import pairwise
@@ -26,14 +25,9 @@ def layer_sizes(spec: Spec, hidden: tuple[int, ...], frequencies: int) -> tuple[
 
 
 class Perceptron(nn.Module):
-    """(B, d) -> (B, K) with an output for each action, or one pass for each action's features.
+    """(B, d) -> (B, K) with an output for each action, or one pass for each action's features."""
 
-    With `averaged`, a mean of the weights that train is what acts.
-    """
-
-    def __init__(
-        self, spec: Spec, hidden: tuple[int, ...], frequencies: int = 0, averaged: bool = False
-    ) -> None:
+    def __init__(self, spec: Spec, hidden: tuple[int, ...], frequencies: int = 0) -> None:
         super().__init__()
         inputs, sizes = spec.size + spec.action_features, layer_sizes(spec, hidden, frequencies)
         layers = [part for ends in pairwise(sizes) for part in (nn.Linear(*ends), nn.ReLU(True))]
@@ -44,7 +38,6 @@ class Perceptron(nn.Module):
         # Equal first predictions favour no action.
         for parameter in self.layers[-1].parameters():
             nn.init.zeros_(parameter)
-        self.averaged = copy.deepcopy(self.layers).requires_grad_(False) if averaged else None
 
     @property
     def dtype(self) -> torch.dtype:
@@ -54,12 +47,10 @@ class Perceptron(nn.Module):
         with _own_precision(x):
             return self._stack()[-1](self.embed(x, features)).flatten(1)
 
-    def played(
-        self, x: Tensor, features: Tensor | None, action: Tensor, training: bool = False
-    ) -> Tensor:
+    def played(self, x: Tensor, features: Tensor | None, action: Tensor) -> Tensor:
         """(B,) outputs for one action a row, whose features, if it has any, are (B, 1, d')."""
         with _own_precision(x):
-            hidden, last = self.embed(x, features, training), self._stack(training)[-1]
+            hidden, last = self.embed(x, features), self._stack()[-1]
             if features is not None:
                 return last(hidden).flatten()
             if last.out_features <= FEW:
@@ -68,9 +59,9 @@ class Perceptron(nn.Module):
             weights, bias = embedding(action, last.weight), embedding(action, last.bias[:, None])
             return torch.linalg.vecdot(hidden, weights) + bias[:, 0]
 
-    def embed(self, x: Tensor, features: Tensor | None, training: bool = False) -> Tensor:
+    def embed(self, x: Tensor, features: Tensor | None) -> Tensor:
         """What goes into the last layer."""
-        *layers, last = self._stack(training)
+        *layers, last = self._stack()
         start = 2 if layers and isinstance(layers[0], Periodic) else 1
         with _own_precision(x):
             if features is None or features.shape[1] == 1 or len(layers) < start:
@@ -84,17 +75,8 @@ class Perceptron(nn.Module):
                 hidden = layer(hidden)
         return hidden
 
-    @torch.no_grad()
-    def average(self, share: float) -> None:
-        """Move the weights that act this share of the way to the weights that train."""
-        acting, training = (
-            [weights for layer in self._stack(mode) for weights in layer._parameters.values()]
-            for mode in (False, True)
-        )
-        torch._foreach_lerp_(acting, training, share)
-
-    def _stack(self, training: bool = False) -> list[Any]:
-        return [*(self.layers if training or self.averaged is None else self.averaged)]
+    def _stack(self) -> list[Any]:
+        return [*self.layers]
 
     def _part(self, first: list[Any], rows: Tensor, columns: slice) -> Tensor:
         """What these columns add to the first linear layer, which follows any cosines."""

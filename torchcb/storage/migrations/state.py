@@ -127,6 +127,37 @@ def _sample(_: Any, state: State) -> None:
     state.setdefault("unmasked", torch.tensor(0))
 
 
+def _neural(oracle: Any, state: State) -> None:
+    """Up to format 2, it held its optimizer and a memory of fixed columns, and had no head."""
+    if "credit" not in state or "link" in state:
+        return
+    mlp = oracle.runner.scales_inputs
+    link, rounds = 2 if oracle.loss == "log" else 1, int(state["replay.count"])
+    if oracle.loss is None and mlp:  # the MLP in a NeuralLinear
+        link = 2
+    state |= {"link": torch.tensor(link), "pretrained": torch.tensor(0)}
+    trainer = oracle.trainer.state_dict(prefix="trainer.")
+    state |= {key: trainer[key] for key in _keys(trainer, "trainer.sparse.") if key[15].isalpha()}
+    _rename(state, "descent.", "trainer.dense.")
+    for key in _keys(state, "module.averaged."):
+        name = key.replace("module.averaged.", "layers.")
+        state["average." + oracle.average.key(name)] = state.pop(key)
+    names = {"x": "x", "played_features": "action_features", "action": "action", "reward": "reward"}
+    for old, new in (names | {"round": "round"}).items():
+        column = state.pop(f"replay.{old}", None)
+        own_x = old == "x" and mlp  # an MLP has one, with any columns or none
+        if rounds and column is not None and (own_x or column.numel()):
+            state[f"replay./{new}"] = column.flatten(1).double() if own_x else column
+    if oracle.head:
+        _put(state, "process", type(oracle.process)(oracle.module, oracle.half_life))
+
+
+def _neural_linear(oracle: Any, state: State) -> None:
+    """Up to format 2, it had a memory of its own, with the rows that its network had yet to see."""
+    if "replay.count" in state:
+        _rename(state, "replay.", "network.replay.")
+
+
 #: The step for each class, and for its subclasses.
 STEPS: dict[str, Callable[[Any, State], None]] = {
     "LeastSquares": _least_squares,
@@ -134,6 +165,8 @@ STEPS: dict[str, Callable[[Any, State], None]] = {
     "RewardScale": _reward_scale,
     "Standardize": _standardize,
     "Mixture": _mixture,
+    "Neural": _neural,
+    "NeuralLinear": _neural_linear,
     "Agent": _agent,
     "OptimisticAgent": _bonus,
     "BaseReduction": _reduction,
@@ -143,6 +176,10 @@ STEPS: dict[str, Callable[[Any, State], None]] = {
 
 def _keys(state: State, prefix: str) -> list[str]:
     return [key for key in state if key.startswith(prefix)]
+
+
+def _rename(state: State, old: str, new: str) -> None:
+    state.update({new + key.removeprefix(old): state.pop(key) for key in _keys(state, old)})
 
 
 def _put(state: State, name: str, module: torch.nn.Module) -> None:
