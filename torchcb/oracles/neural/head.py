@@ -1,6 +1,5 @@
 """A Gaussian process on a network's features, which learns from each row at once."""
 
-from functools import partial
 from typing import Any, Self
 
 import torch
@@ -13,7 +12,7 @@ from torchcb.core.records import group_rows
 from torchcb.functional.gaussian_process import slopes
 from torchcb.oracles.kernel.batched_gp import BatchedGP
 from torchcb.oracles.kernel.gaussian_process import GaussianProcess
-from torchcb.oracles.kernel.ranks import Ranks, learn_metrics, outer_mean, stretch, stretch_each
+from torchcb.oracles.kernel.ranks import Ranks
 from torchcb.oracles.mixture import Stacking
 from torchcb.oracles.neural.calling import Parts, of_actions
 from torchcb.oracles.neural.runner import Runner
@@ -31,8 +30,10 @@ WINDOW, HALF_LIVES = 8192, 2
 SAMPLE = 400
 #: It uses this many principal components of the features, and at most so many plain inputs.
 COMPONENTS, MAX_INPUTS = 24, 1024
-#: The inputs' share of the squared distance between two rows, before a metric is learned.
+#: The inputs' share of the squared distance between two rows, on average.
 INPUT_SHARE = 0.75
+#: An input's weight is its relative squared slope, plus a floor, to this power.
+FLOOR, POWER = 0.04, 0.3
 #: The noise's variance, as a fraction of the prior variance.
 NOISE = 0.02
 #: A process holds at most this many rows, and all their factors at most this many numbers.
@@ -101,9 +102,12 @@ class Head(Stateful):
         """Start afresh from these rows' descriptions, actions and rewards."""
         described, actions, rewards = (list(column) for column in zip(*tiles, strict=True))
         features, inputs = _joined(described)
+        relevance = None
+        if self.processes is not None and self.processes.inputs == inputs.shape[1] > 0:
+            relevance = self.processes.relevance()
         self._make([processes, features.shape[1], inputs.shape[1]], features.device)
         assert self.processes is not None
-        self.processes.fit((features, inputs), joined(actions), joined(rewards))
+        self.processes.fit((features, inputs), joined(actions), joined(rewards), relevance)
         self.due = count + GROWTH * len(features)
 
     def _make(self, shape: list[Any], device: torch.device) -> None:
@@ -118,7 +122,7 @@ class Head(Stateful):
 
 
 class Processes(Float64):
-    """A Gaussian process for each action, or one for all, each with a metric from its slopes.
+    """A Gaussian process for each action, or one for all.
 
     A point is the features' first principal components, beside the inputs' ranks.
     """
@@ -127,7 +131,6 @@ class Processes(Float64):
     centre: Tensor
     components: Tensor
     scale: Tensor
-    metrics: Tensor
 
     def __init__(self, processes: int, features: int, inputs: int) -> None:
         super().__init__()
@@ -136,11 +139,11 @@ class Processes(Float64):
         self.models = [GaussianProcess(kept + inputs, NOISE, capacity) for _ in range(processes)]
         self.members = nn.ModuleList(self.models)
         self.register_number("prior", 0.0)
-        for name in ("centre", "components", "scale", "metrics"):
+        for name in ("centre", "components", "scale"):
             self.register_resizable(name, torch.zeros(0, dtype=torch.float64))
         self.inputs, self._batched = inputs, BatchedGP(self.models)
 
-    def fit(self, described: Description, action: Tensor, reward: Tensor) -> None:
+    def fit(self, described: Description, action: Tensor, reward: Tensor, relevance: Tensor | None) -> None:
         features, inputs = (part[-SAMPLE:] for part in described)
         self.centre = features.mean(0)
         components = _principal_axes(features - self.centre)
@@ -148,20 +151,21 @@ class Processes(Float64):
         self.components = components * _gain((features - self.centre) @ components, 1 - share)
         if self.ranks is not None:
             self.ranks.fit(inputs)
-            self.scale = _gain(self.ranks(inputs), share)
-        points = self._points(described)
-        self.metrics = points.new_ones(len(self.models), points.shape[1])
-        self._add(points, action, reward)
+            ranks = self.ranks(inputs)
+            relevance = torch.ones_like(inputs[0]) if relevance is None else relevance
+            self.scale = relevance * _gain(ranks * relevance, share)
+        self._add(self._points(described), action, reward)
         # The prior mean of greatest likelihood: sum of 1' K^-1 y, over sum of 1' K^-1 1.
         total, weight = torch.cat([model.solution for model in self.models]).sum(0)
         self.prior = (total / weight).clamp(*reward.aminmax()).item()
-        if (span := (reward.amax() - reward.amin()).item()) > 1e-300:
-            sample = points[-SAMPLE // 2 :]
-            pulls = (slopes(sample, m.points, m.solution, self.prior) / span for m in self.models)
-            self.metrics = learn_metrics(torch.stack([*map(outer_mean, pulls)]), sample)
-            for model, metric in zip(self.models, self.metrics, strict=True):
-                if len(model.counts):
-                    model.refit(partial(stretch, metric=metric))
+
+    def relevance(self) -> Tensor:
+        """(d,) a weight for each input, which grows with the mean square of the means' slopes."""
+        points = torch.cat([model.points for model in self.models])
+        points = points[:: 1 + 2 * len(points) // SAMPLE]
+        pulls = (slopes(points, model.points, model.solution, self.prior) for model in self.models)
+        energy = sum(pull[:, -self.inputs :].square().mean(0) for pull in pulls) * self.scale**2
+        return ((energy / energy.mean()).nan_to_num(1) + FLOOR) ** POWER
 
     def add(self, described: Description, action: Tensor, reward: Tensor) -> Tensor:
         """Learn from B rows. Returns the (B,) means that it gave them before."""
@@ -172,9 +176,9 @@ class Processes(Float64):
         with torch.inference_mode(False):  # its copies are later changed in place
             self._batched.refresh()
         points, tiles = self._points(described), []
-        for rows in slices(len(points), max(self._batched.widest, self.metrics.shape[:2].numel())):
-            stretched = stretch_each(points[rows], self.metrics)
-            tiles.append(self._batched.ask(stretched, self.prior, variance))
+        for rows in slices(len(points), self._batched.widest):
+            each = points[rows].expand(len(self.models), -1, -1)
+            tiles.append(self._batched.ask(each, self.prior, variance))
         return joined(tiles, 2)
 
     def _points(self, described: Description) -> Tensor:
@@ -188,8 +192,7 @@ class Processes(Float64):
     def _add(self, points: Tensor, action: Tensor, reward: Tensor) -> Tensor:
         rows, means = torch.cat([points, reward.unsqueeze(1)], 1), torch.empty_like(reward)
         for index, own in group_rows(torch.arange(len(rows), device=rows.device), action).items():
-            embed = partial(stretch, metric=self.metrics[index])
-            means[own] = self.models[index].add(rows[own], embed(points[own]), embed, self.prior)
+            means[own] = self.models[index].add(rows[own], points[own], torch.clone, self.prior)
             self._batched.touch([index])
         return means
 
