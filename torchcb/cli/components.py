@@ -7,7 +7,7 @@ from contextlib import suppress
 from functools import partial
 from itertools import pairwise
 from pathlib import Path
-from types import UnionType
+from types import FunctionType, UnionType
 from typing import Any, Literal, Union, get_args, get_origin
 
 from jsonargparse import ArgumentError, ArgumentParser, DefaultHelpFormatter, Namespace, get_loader
@@ -55,7 +55,16 @@ def add_component(parser: ArgumentParser, name: str, kind: type, default: type |
 
 def class_name(role: str, name: Any) -> Any:
     """The name as jsonargparse knows it."""
+    if role == "oracle":
+        _mark_factory(name.get("class_path") if isinstance(name, dict) else name)
     return oracles.default.__name__ if (role, name) == ("oracle", "default") else name
+
+
+def _mark_factory(name: Any) -> None:
+    """jsonargparse takes a function for a class only if it is annotated to return one."""
+    with suppress(ImportError, AttributeError, TypeError, ValueError):  # the parser says what is wrong
+        if "." in str(name) and isinstance(factory := pkgutil.resolve_name(name), FunctionType):
+            factory.__annotations__.setdefault("return", oracles.Oracle)
 
 
 def maker_of(choice: Namespace | dict) -> partial:
@@ -98,7 +107,7 @@ def parse_or_explain(parser: ArgumentParser, arguments: list[str]) -> Namespace:
         raise ValueError(cause) from error
 
 
-def _check(name: str, value: Any, parser: ArgumentParser, chosen: dict[str, type]) -> None:
+def _check(name: str, value: Any, parser: ArgumentParser, chosen: dict[str, Any]) -> None:
     """Refuse an unknown option or a value of the wrong type. Note a class in `chosen`."""
     kinds = _kinds(hint := _type_of(name, parser, chosen))
     if kinds and str(value).endswith((".yaml", ".yml")):
@@ -113,14 +122,18 @@ def _check(name: str, value: Any, parser: ArgumentParser, chosen: dict[str, type
             _check(inner.removeprefix("config."), value[key], parser, chosen)
     elif kinds and isinstance(cls := find_class(name, str(value)), type) and issubclass(cls, kinds):
         chosen[name] = cls
+    elif kinds and isinstance(cls, FunctionType) and "return" in cls.__annotations__:
+        chosen[name] = cls
     elif _in_words(hint) and value not in (None, "null") and _read_as(hint, value) is None:
         raise ValueError(f"{name}: expected {_in_words(hint)}, got {value}")
 
 
-def _type_of(name: str, parser: ArgumentParser, chosen: dict[str, type]) -> Any:
+def _type_of(name: str, parser: ArgumentParser, chosen: dict[str, Any]) -> Any:
     owner, _, option = name.replace(".init_args", "").replace("-", "_").rpartition(".")
     if cls := chosen.get(owner):
-        (parser := ArgumentParser()).add_class_arguments(cls, skip=SUPPLIED)
+        parser = ArgumentParser()
+        add = parser.add_class_arguments if isinstance(cls, type) else parser.add_function_arguments
+        add(cls, skip=SUPPLIED)
     elif owner:
         if _kinds(_type_of(owner, parser, chosen)):
             raise ValueError(f"{owner}: expected --{owner} NAME before --{name}")

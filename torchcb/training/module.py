@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from lightning import LightningModule
+from lightning import Callback, LightningModule
 
 from torchcb.agents import Agent
 from torchcb.core import Decision, Stateful, pick
@@ -14,6 +14,7 @@ from torchcb.envs import Environment, Outcome, Rounds
 from torchcb.storage.migrations.settings import upgrade
 from torchcb.storage.recipes import describe, flatten
 from torchcb.storage.saving import FORMAT
+from torchcb.training.controls import AgentOptimizer, Checks, refuse_unusable, shows_rates
 from torchcb.training.delay import Delay
 from torchcb.training.stream import RoundStream
 
@@ -71,8 +72,6 @@ class BanditModule(LightningModule, Stateful):
     `rounds` and `batch_size` are as for `RoundStream`, and `delay` as for `train`.
     """
 
-    #: Whether `global_step` advances. Lightning's checkpoints and `max_steps` depend on it.
-    counts_steps = True
     #: Whether anything writes checkpoints of it.
     checkpointed = False
 
@@ -94,7 +93,7 @@ class BanditModule(LightningModule, Stateful):
         self.stream = RoundStream(env, rounds, batch_size, self._boundary)
         self.delay = Delay(delay)
         self.stream.check_fits("delay", self.delay.rounds)
-        self.automatic_optimization, self._checked = False, agent.learned
+        self._checked = agent.learned
         self._earlier_rounds, self.earlier_updates = agent.rounds, agent.updates
         if horizon and (total := self.stream.rounds) > horizon:
             raise ValueError(f"rounds: expected at most the horizon, {horizon}, got {total}")
@@ -144,13 +143,27 @@ class BanditModule(LightningModule, Stateful):
                 "trainer: expected a precision that leaves rewards unrounded, such as bf16-mixed, "
                 f"got {self.trainer.precision}"
             )
+        refuse_unusable(self.trainer, self.agent)
+
+    def configure_callbacks(self) -> list[Callback]:
+        return [Checks()]
 
     def train_dataloader(self) -> RoundStream:
         return self.stream
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
-        # `global_step` counts the steps of Lightning's optimizers, and agents keep their own.
-        return _Clock([{"params": []}], {})
+        self._optimizer = AgentOptimizer(self.agent, shows_rates(self.trainer))
+        return self._optimizer
+
+    # The agent learns within `training_step`. Lightning only counts the steps, for `global_step`.
+    def optimizer_step(self, epoch: int, index: int, optimizer: Any, closure: Any = None) -> None:
+        closure()
+
+    def optimizer_zero_grad(self, epoch: int, index: int, optimizer: Any) -> None:
+        pass
+
+    def backward(self, *_: Any, **options: Any) -> None:
+        pass
 
     def transfer_batch_to_device(
         self, batch: Any, device: torch.device, dataloader_idx: int
@@ -162,9 +175,9 @@ class BanditModule(LightningModule, Stateful):
             step = self._play(rounds)
         except StopIteration as error:  # Lightning would skip the batch in silence
             raise RuntimeError("the agent or the environment raised StopIteration") from error
-        if self.counts_steps:
-            self.optimizers().step()  # type: ignore[union-attr]
-        return {"step": step}
+        if self._optimizer.sources:
+            self._optimizer.refresh()
+        return {"step": step} | ({"loss": torch.zeros(())} if self.automatic_optimization else {})
 
     def _play(self, rounds: Rounds) -> Step:
         decision = self.agent.act(rounds.context)
@@ -229,8 +242,3 @@ def _refuse_other_layout(learned: Schema, given: Schema) -> None:
                 f"env: expected the encoding that the agent learned under, with {name} {then:.80}, "
                 f"got {now:.80}; make the Table with schema=agent.schema"
             )
-
-
-class _Clock(torch.optim.Optimizer):
-    def step(self, closure: Any = None) -> Any:
-        return closure()

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from torchcb.core.checks import check_count
+from torchcb.training.controls import publish
 from torchcb.training.dashboard import log
 from torchcb.training.module import BanditModule, Step
 
@@ -63,7 +64,8 @@ class Monitor(Callback):
                 _accumulate(self.total, self.recent)
                 means = {name: value / (now - self.logged) for name, value in self.recent.items()}
                 self.logged, self.recent = now, {}
-                log(trainer.loggers, self.report(means, self.total, module), now)
+                publish(trainer, values := self.report(means, self.total, module))
+                log(trainer.loggers, values, now)
 
     def state_dict(self) -> dict[str, Any]:
         return {"logged": self.logged, "recent": dict(self.recent), "total": dict(self.total)}

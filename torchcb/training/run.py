@@ -102,7 +102,7 @@ def train(
         config: What to write to config.yaml. By default, the run's settings.
     """
     module = BanditModule(agent, env, rounds, batch_size, delay)
-    module.counts_steps = False  # these checkpoints do not need it, and it takes time
+    module.automatic_optimization = False  # it only advances `global_step`, and takes time
     target, home = pick_device(device), agent.device
     every = check_number("checkpoint_every", checkpoint_every)
     if resume and out is None:

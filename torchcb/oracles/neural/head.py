@@ -30,8 +30,8 @@ WINDOW, HALF_LIVES = 8192, 2
 SAMPLE = 400
 #: It uses this many principal components of the features, and at most so many plain inputs.
 COMPONENTS, MAX_INPUTS = 24, 1024
-#: The inputs' share of the squared distance between two rows, on average.
-INPUT_SHARE = 0.75
+#: Against the inputs, the features weigh this much in a distance, and 1 more for so many inputs.
+FEATURES_WEIGHT, MANY_INPUTS = 0.1, 512
 #: An input's weight is its relative squared slope, plus a floor, to this power.
 FLOOR, POWER = 0.04, 0.3
 #: The noise's variance, as a fraction of the prior variance.
@@ -147,7 +147,7 @@ class Processes(Float64):
         features, inputs = (part[-SAMPLE:] for part in described)
         self.centre = features.mean(0)
         components = _principal_axes(features - self.centre)
-        share = INPUT_SHARE if self.inputs else 0
+        share = bool(self.inputs) / (1 + FEATURES_WEIGHT + self.inputs / MANY_INPUTS)
         self.components = components * _gain((features - self.centre) @ components, 1 - share)
         if self.ranks is not None:
             self.ranks.fit(inputs)

@@ -198,6 +198,11 @@ class Neural(BuiltInOracle):
             yield
             stack.pop_all()
 
+    def after_growth(self) -> None:
+        self.average.widen()
+        if self.process is not None:
+            self.process = Head(self.module, self.half_life).to(self._device)
+
     def _make_runner(self) -> Runner:
         return ModuleRunner(self.module, self.loss, self.rescale, self.cache_frozen)
 

@@ -47,6 +47,13 @@ class Weights(Growing):
         if not self:
             self.take(tables)
 
+    def widen(self) -> None:
+        """Take the module's own entries wherever it has grown."""
+        for table, name, key in self._found():
+            known, wider = self._buffers[key], table[name].detach().clone()
+            wider[*map(slice, known.shape)] = known  # type: ignore[union-attr]
+            self._buffers[key] = wider
+
     @torch.no_grad()
     def approach(self, share: float) -> None:
         """Move this share of the way to the module's own."""
