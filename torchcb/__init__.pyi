@@ -30,6 +30,7 @@ from .bandit import Bandit as Bandit
 from .core import Context as Context
 from .core import Decision as Decision
 from .core import Spec as Spec
+from .core import TensorDict as TensorDict
 from .logs import Ledger as Ledger
 from .logs import Log as Log
 from .logs import evaluate as evaluate

@@ -6,6 +6,7 @@ from torch.nn.functional import pad
 
 from torchcb.agents.action_counts import SLOTS, ActionCounts, action_keys
 from torchcb.core import Context, Decision, Float64, Spec, pick
+from torchcb.core.tensor_dict import identities
 from torchcb.functional.bonus import count_bonus, headroom, surprise_bonus
 from torchcb.functional.weighting import masked
 from torchcb.oracles.scales import MAX_WAITING, RewardScale
@@ -83,7 +84,7 @@ class Bonus(Float64):
     def _identities(self, context: Context) -> Tensor | None:
         """(B, K, d') what actions are told apart by: names, or else features. None for indices."""
         if context.action_tokens is None or self.indexed:
-            return context.action_features
+            return identities(context.action_features)
         return (context.action_tokens[..., :1] >> 16).double()
 
     def _plays(self, decision: Decision, reward: Tensor) -> Tensor:

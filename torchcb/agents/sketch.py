@@ -18,6 +18,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from torchcb.core import Context, Decision, Stateful, pick
+from torchcb.core.tensor_dict import hashed
 
 #: The x, action features, actions and rewards of some rows, and their tokens and weights if any.
 Batch = tuple[Any, ...]
@@ -131,7 +132,7 @@ def as_batch(context: Context, action: Tensor, reward: Tensor) -> Batch:
     """
     tokens, values, of_actions = context.tokens, context.token_values, context.action_tokens
     if tokens is None or values is None or of_actions is None:
-        return context.x, context.action_features, action, reward
+        return hashed(context.x, 1), hashed(context.action_features, 2), action, reward
     names = of_actions[..., 0]
     if of_actions.shape[2] > 1:
         described = of_actions[..., 1:].any(2) & (True if context.mask is None else context.mask)

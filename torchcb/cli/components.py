@@ -62,7 +62,9 @@ def class_name(role: str, name: Any) -> Any:
 
 def _mark_factory(name: Any) -> None:
     """jsonargparse takes a function for a class only if it is annotated to return one."""
-    with suppress(ImportError, AttributeError, TypeError, ValueError):  # the parser says what is wrong
+    with suppress(
+        ImportError, AttributeError, TypeError, ValueError
+    ):  # the parser says what is wrong
         if "." in str(name) and isinstance(factory := pkgutil.resolve_name(name), FunctionType):
             factory.__annotations__.setdefault("return", oracles.Oracle)
 

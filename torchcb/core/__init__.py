@@ -4,6 +4,7 @@ from torchcb.core.randomness import generator, seeded
 from torchcb.core.records import Context, Decision, Spec, pick
 from torchcb.core.requests import Requests
 from torchcb.core.state import Float64, Stateful
+from torchcb.core.tensor_dict import TensorDict
 
 __all__ = [
     "Context",
@@ -12,6 +13,7 @@ __all__ = [
     "Requests",
     "Spec",
     "Stateful",
+    "TensorDict",
     "generator",
     "pick",
     "seeded",

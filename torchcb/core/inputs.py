@@ -10,6 +10,7 @@ from torch import Tensor
 
 from torchcb.core.checks import Range, as_tensor, check_range, check_ranges, check_shape
 from torchcb.core.records import Context, Spec, is_shared
+from torchcb.core.tensor_dict import STRUCTURED, TensorDict, is_structured
 
 #: With this many axes, a part has no B axis and serves all the rounds.
 SHARED_AXES = {"action_features": 2, "mask": 1}
@@ -18,7 +19,10 @@ LARGEST = 1e50
 
 
 def build_context(given: Mapping[str, Any], first_round: int, device: torch.device) -> Context:
-    """A Context that owns copies of its parts. Shared action features and masks gain a B axis."""
+    """A Context that owns copies of its parts. Shared action features and masks gain a B axis.
+
+    A dict of action features is shared if its tensors have only their first axis, K, in common.
+    """
     parts: dict[str, Any] = {}
     shared, size = [], None
     for name, value in given.items():
@@ -27,10 +31,11 @@ def build_context(given: Mapping[str, Any], first_round: int, device: torch.devi
         if name == "requests":
             parts[name] = value
             continue
-        parts[name] = part = _copy(name, value, device)
+        structured = name in STRUCTURED and is_structured(value)
+        parts[name] = part = (TensorDict.of if structured else _copy)(name, value, device)
         if not part.ndim:
             raise ValueError(f"{name}: expected shape (B, ...), got a single number")
-        if part.ndim == SHARED_AXES.get(name):
+        if part.ndim == SHARED_AXES.get(name, -1) - structured:
             shared.append(name)
         elif size is None:
             size = part.shape[0]
@@ -38,8 +43,14 @@ def build_context(given: Mapping[str, Any], first_round: int, device: torch.devi
         raise ValueError("x: expected x, action_features or mask, got none of them")
     size = 1 if size is None else size
     for name in shared:
-        parts[name] = parts[name].expand(size, *parts[name].shape)
+        parts[name] = _repeated(parts[name], size)
     return Context(**parts, round=torch.arange(first_round, first_round + size, device=device))
+
+
+def _repeated(part: Any, size: int) -> Any:
+    if isinstance(part, TensorDict):
+        return part.map(lambda tensor: _repeated(tensor, size))
+    return part.expand(size, *part.shape)
 
 
 def _copy(name: str, value: Any, device: torch.device) -> Tensor:
@@ -135,14 +146,26 @@ def _check_shapes(context: Context, spec: Spec | None) -> None:
             raise _mismatch("action_features", spec.action_features, spec)
         if (context.choices is None) == (spec.coordinates > 0):
             raise _mismatch("choices", spec.coordinates, spec)
-        if x is not None:
+        if spec.structured:
+            features = "d'"
+        elif is_structured(x) or is_structured(context.action_features):
+            raise ValueError(
+                f"x: expected tensors or arrays of numbers for {spec}, got a dict; a dict of "
+                "tensors needs your own module, and no spec or one with structured=True"
+            )
+        elif x is not None:
             check_shape("x", x, (size if x.ndim > 1 else "B", *spec.shape))
         elif spec.size:
             raise ValueError(f"x: expected rows of shape {spec.shape}, got none")
         if context.choices is not None:
             check_shape("choices", context.choices, (size, spec.coordinates, actions))
     if context.action_features is not None:
-        check_shape("action_features", context.action_features, (size, actions, features))
+        for name, part in context.tensors().items():
+            if name == "action_features":
+                check_shape(name, part, (size, actions, features))
+            elif name.startswith("action_features."):
+                check_shape(name, part, (size, actions, *part.shape[2:]))
+                actions = part.shape[1]
         actions = context.action_features.shape[1]
         if not actions:
             raise ValueError("action_features: expected at least one action, got none")

@@ -13,11 +13,12 @@ import torch
 from torch import Tensor
 
 from torchcb.core.records import Context, Decision
+from torchcb.core.tensor_dict import TensorDict
 
 SCALARS = {int, float, bool, str, type(None)}
 COLLECTIONS = {kind.__name__: kind for kind in (list, tuple, set, frozenset)}
 MAPPINGS = {kind.__name__: kind for kind in (dict, OrderedDict, Counter)}
-RECORDS = {kind.__name__: kind for kind in (Context, Decision)}
+RECORDS = {kind.__name__: kind for kind in (Context, Decision, TensorDict)}
 FACTORIES = (
     {kind.__name__: kind for kind in (int, float, bool, str, deque)} | COLLECTIONS | MAPPINGS
 )

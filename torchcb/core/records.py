@@ -6,6 +6,7 @@ vector.
 
 import math
 import operator
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -15,6 +16,7 @@ from torch import Tensor
 
 from torchcb.core.checks import check_count, check_number
 from torchcb.core.requests import Requests
+from torchcb.core.tensor_dict import STRUCTURED, TensorDict, flattened
 
 Rows = slice | Tensor | list[int]
 #: What a round's tokens count for in its size. It keeps batches short, since items come and go.
@@ -34,6 +36,8 @@ class Spec:
         coordinates: d, for product contexts alone, whose action picks one of `actions`
             choices for each of d coordinates.
         tokens: Whether contexts have tokens, which stand for ids, tags, words and dates.
+        structured: Whether `x` and `action_features` may be dicts of tensors, for your own module.
+            `features` and `action_features` then only say about how many numbers they hold.
     """
 
     features: int | tuple[int, ...]
@@ -43,10 +47,11 @@ class Spec:
     horizon: int | None = None
     coordinates: int = 0
     tokens: bool = False
+    structured: bool = False
 
     def __post_init__(self) -> None:
         # Fields become plain Python values, which checkpoints can hold.
-        plain: dict[str, Any] = {"tokens": bool(self.tokens)}
+        plain: dict[str, Any] = {"tokens": bool(self.tokens), "structured": bool(self.structured)}
         if isinstance(self.features, tuple | list):
             plain["features"] = tuple(check_count("features", size) for size in self.features)
         else:
@@ -86,8 +91,8 @@ class Context:
     """What an agent sees of B rounds. Any part but `round` may be None.
 
     Attributes:
-        x: (B, ...) features of each round.
-        action_features: (B, K, d') features of each action.
+        x: (B, ...) features of each round, or a `TensorDict` of such.
+        action_features: (B, K, d') features of each action, or a `TensorDict` of (B, K, ...) ones.
         mask: (B, K) True where an action is allowed.
         round: (B,) the rounds' numbers, counted from 0.
         choices: (B, d, m) the m values open to each coordinate of a product context.
@@ -114,14 +119,17 @@ class Context:
     requests: Requests | None = None
 
     def __post_init__(self) -> None:
+        for name in STRUCTURED:
+            if isinstance(part := getattr(self, name), Mapping):
+                setattr(self, name, TensorDict(part))
         if self.round is None:
             if not (parts := list(self.tensors().values())):
                 raise ValueError("context: expected x, action_features or mask, got none of them")
             self.round = torch.arange(len(parts[0]), device=parts[0].device)
 
     def tensors(self) -> dict[str, Any]:
-        """The parts that it has, by name, apart from `requests`."""
-        return {n: part for n, part in vars(self).items() if part is not None and n != "requests"}
+        """The parts that it has, by name, apart from `requests`. A dict's go by such as "x.ids"."""
+        return flattened({n: p for n, p in vars(self).items() if p is not None and n != "requests"})
 
     def __len__(self) -> int:
         return self.round.shape[0]

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchcb.core import Context, Spec, Stateful, generator, pick, seeded
+from torchcb.core import Context, Spec, Stateful, TensorDict, generator, pick, seeded
 from torchcb.core.checks import check_finite, check_rows, check_seed, check_shape
 from torchcb.core.inputs import check_action
 from torchcb.core.memory import check_memory
@@ -146,4 +146,8 @@ class Simulation(Environment):
 
 
 def _join(parts: Sequence[Any]) -> Any:
+    if isinstance(parts[0], TensorDict):
+        return TensorDict(
+            {name: _join([part[name] for part in parts]) for name in parts[0].tensors}
+        )
     return None if parts[0] is None else torch.cat(list(parts))

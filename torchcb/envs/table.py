@@ -13,6 +13,7 @@ from torchcb.core import Context, Spec, generator
 from torchcb.core.checks import check_count, check_finite, check_seed
 from torchcb.core.files import digest
 from torchcb.core.memory import check_memory
+from torchcb.core.tensor_dict import TensorDict, is_structured
 from torchcb.data import Column, Features, Schema, as_columns, find, read_file, read_openml
 from torchcb.data.candidates import Candidates
 from torchcb.data.columns import (
@@ -37,7 +38,8 @@ class Table(Environment):
     Args:
         features: A data frame, a mapping of names to columns, or an array. Categories are one-hot
             encoded, and missing numbers are filled in and flagged. Ids, lists, free text and dates
-            become tokens. An array of integers, or one with more than two axes, is played as it is.
+            become tokens. An array of integers, or one with more than two axes, is played as it is,
+            and so is a `TensorDict`, or a dict of tensors of which one has several axes.
         labels: (n,) classes, or the name of their column. There is an action for each, in sorted
             order; the right one pays 1.
         rewards: Instead of labels, the (n, K) reward of each action. With `group`, each row's own
@@ -90,7 +92,7 @@ class Table(Environment):
             "standardize": standardize,
             "encoder": Encoder(encoder),
         }
-        self._x: Features | Candidates | np.ndarray
+        self._x: Features | Candidates | TensorDict | np.ndarray
         if group is not None:
             features, groups, self._answers = requests(features, group, rewards)
             self.action_names: list[str] = []
@@ -99,13 +101,15 @@ class Table(Environment):
             else:
                 self._x = Candidates.under(schema, features, groups)
         else:
-            if is_named(features):
+            if tensors := _tensors(features):
+                features = tensors
+            elif is_named(features):
                 features, labels, categorical = _apart(features, labels, rewards, categorical)
             self.action_names, self._answers = (
                 payoffs(rewards) if labels is None else classes(labels)
             )
             if schema is None:
-                self._x = _encode(features, categorical, **options)  # type: ignore[arg-type]
+                self._x = tensors or _encode(features, categorical, **options)  # type: ignore[arg-type]
             else:
                 self._x = Features.under(schema, features)
                 self._answers = reordered(self._answers, self.action_names, schema.actions)
@@ -120,6 +124,10 @@ class Table(Environment):
         if isinstance(self._x, np.ndarray):
             self.spec = Spec(_shape(self._x), len(self.action_names), reward_range=bounds)
             self.checksum = digest(self._x, self._answers)
+        elif isinstance(self._x, TensorDict):
+            size = sum(part[0].numel() for part in self._x.values())
+            self.spec = Spec(size, len(self.action_names), reward_range=bounds, structured=True)
+            self.checksum = digest(*self._x.values(), self._answers)
         else:
             self.schema = replace(self._x.schema, actions=self.action_names)
             self.spec, self.checksum = (
@@ -227,6 +235,8 @@ class Table(Environment):
         )
         if isinstance(self._x, np.ndarray):
             context = Context(torch.from_numpy(self._x[rows]))
+        elif isinstance(self._x, TensorDict):
+            context = Context(self._x[torch.from_numpy(rows)])
         else:
             context = self._x.context(rows, self.schema)
         context.round = torch.arange(start, stop, device="cpu")
@@ -253,6 +263,19 @@ def _without(drop: Sequence[str], names: Collection[str]) -> list[str]:
     if len(dropped) == len(names):
         raise ValueError("drop: expected some columns to be left, got none")
     return [name for name in names if name not in dropped]
+
+
+def _tensors(features: Any) -> TensorDict | None:
+    """A dict of torch tensors is played as it is, unless they are all plain columns."""
+    parts = [*features.values()] if is_structured(features) else []
+    if not all(isinstance(part, torch.Tensor) for part in parts):
+        return None
+    if not (isinstance(features, TensorDict) or any(part.ndim > 1 for part in parts)):
+        return None
+    tensors = TensorDict.of("features", features, "cpu")
+    for name, part in tensors.items():
+        check_finite(f"features.{name}", part)
+    return tensors
 
 
 def _apart(

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from torchcb.core import Context, Spec
 from torchcb.core.checks import check_finite, check_range, check_shape
 from torchcb.core.inputs import count_actions
+from torchcb.core.tensor_dict import nested
 from torchcb.functional.weighting import allowed_only
 from torchcb.oracles.base import BuiltInOracle, Oracle
 
@@ -91,8 +92,8 @@ def _checked(oracle: Oracle, what: str, values: Any, context: Context, spec: Spe
 
 def cast(context: Context, dtype: torch.dtype) -> Context:
     """The context with its floats in `dtype`. Integers, which may be tokens, stay as they are."""
-    parts = context.tensors()
-    return replace(context, **{n: p.to(dtype) for n, p in parts.items() if p.is_floating_point()})
+    parts = {n: p.to(dtype) if p.is_floating_point() else p for n, p in context.tensors().items()}
+    return replace(context, **nested(parts))
 
 
 @contextmanager

@@ -117,6 +117,8 @@ def require_scorable(name: str, spec: Spec, tokens: bool = False) -> None:
     check_spec(spec)
     if spec.coordinates:
         raise ValueError(f"spec: {name} cannot score a product context")
+    if spec.structured:
+        raise ValueError(f"spec: {name} cannot read dicts of tensors; wrap your module in Neural")
     if spec.tokens and not tokens:
         raise ValueError(
             f"spec: {name} cannot read ids, lists, text or dates; use the default oracle or "

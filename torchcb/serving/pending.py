@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from torchcb.core import Context, Decision
+from torchcb.core.tensor_dict import nested
 
 EXTRA = "extras."
 
@@ -42,7 +43,7 @@ def from_columns(columns: Mapping[str, Tensor]) -> Decision:
     parts: dict[str, Any] = dict(columns)
     extras = {n.removeprefix(EXTRA): parts.pop(n) for n in columns if n.startswith(EXTRA)}
     action, propensity, probs = parts.pop("action"), parts.pop("propensity"), parts.pop("probs")
-    return Decision(Context(**parts), action, propensity, probs, extras)
+    return Decision(Context(**nested(parts)), action, propensity, probs, extras)
 
 
 def joined(batches: Iterable[Batch]) -> Iterator[Batch]:

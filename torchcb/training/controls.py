@@ -66,15 +66,21 @@ def refuse_unusable(trainer: Any, agent: nn.Module) -> None:
     if trainer.gradient_clip_val:
         raise ValueError("trainer: gradient_clip_val has no effect; give the oracle a clip_norm")
     if trainer.accumulate_grad_batches != 1:
-        raise ValueError("trainer: accumulate_grad_batches has no effect; give the oracle a minibatch")
+        raise ValueError(
+            "trainer: accumulate_grad_batches has no effect; give the oracle a minibatch"
+        )
     for callback in trainer.callbacks:
         for name, remedy in UNUSABLE.items():
             if isinstance(callback, getattr(callbacks, name, ())):
                 raise ValueError(f"callbacks: {name} cannot reach an agent's training; {remedy}")
         if isinstance(callback, ModelCheckpoint) and (callback.every_n_epochs or 0) > 1:
-            raise ValueError("callbacks: a run is one epoch; give ModelCheckpoint every_n_train_steps")
+            raise ValueError(
+                "callbacks: a run is one epoch; give ModelCheckpoint every_n_train_steps"
+            )
     if shows_rates(trainer) and not optimizers_of(agent):
-        raise ValueError("callbacks: LearningRateMonitor needs an agent with an optimizer, got none")
+        raise ValueError(
+            "callbacks: LearningRateMonitor needs an agent with an optimizer, got none"
+        )
 
 
 def publish(trainer: Trainer, values: dict[str, Any]) -> None:

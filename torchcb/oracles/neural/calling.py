@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from torchcb.core import Context, pick
 from torchcb.core.checks import check_rows
+from torchcb.core.tensor_dict import TensorDict, nested
 
 #: (B, ...) tensors by name, as in `Context.tensors`. The names of (B, K, ...) ones start "action_".
 Parts = dict[str, Tensor]
@@ -45,7 +46,10 @@ def _cast(name: str, part: Tensor, dtype: torch.dtype) -> Tensor:
     if part.dtype == dtype or not part.is_floating_point():
         return part
     cast = part.to(dtype)
-    if name.partition(".")[0] in POSITIONAL and torch.finfo(dtype).eps > torch.finfo(part.dtype).eps:
+    if (
+        name.partition(".")[0] in POSITIONAL
+        and torch.finfo(dtype).eps > torch.finfo(part.dtype).eps
+    ):
         expected = (
             f"whole numbers that the module's {dtype} can hold (pass ids as integers, as in "
             "{'id': ids, 'dense': floats}, and scale or cast large measurements)"
@@ -78,13 +82,7 @@ def played_parts(parts: Parts, action: Tensor) -> Parts:
 
 def call(module: nn.Module, parts: Parts, names: Sequence[str] = ()) -> Tensor:
     """`module(x)` or `module(x, action_features)`, and any keywords. Dotted names make dicts."""
-    arguments: dict = {}
-    for name, part in parts.items():
-        argument, dot, key = name.partition(".")
-        if dot:
-            arguments.setdefault(argument, {})[key] = part
-        else:
-            arguments[argument] = part
+    arguments = {n: p.tensors if isinstance(p, TensorDict) else p for n, p in nested(parts).items()}
     keywords = {name: arguments[name] for name in KEYWORDS if name in arguments}
     if "action_features" in arguments:
         outputs = module(arguments.get("x"), arguments["action_features"], **keywords)

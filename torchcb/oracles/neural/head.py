@@ -143,7 +143,9 @@ class Processes(Float64):
             self.register_resizable(name, torch.zeros(0, dtype=torch.float64))
         self.inputs, self._batched = inputs, BatchedGP(self.models)
 
-    def fit(self, described: Description, action: Tensor, reward: Tensor, relevance: Tensor | None) -> None:
+    def fit(
+        self, described: Description, action: Tensor, reward: Tensor, relevance: Tensor | None
+    ) -> None:
         features, inputs = (part[-SAMPLE:] for part in described)
         self.centre = features.mean(0)
         components = _principal_axes(features - self.centre)

@@ -24,7 +24,10 @@ def probes(parts: Parts) -> tuple[Parts, Parts]:
         return part[:, torch.arange(actions, device=part.device) % part.shape[1]]
 
     large, small = (
-        {name: sample(p, rounds, actions if of_actions(name) else None) for name, p in parts.items()}
+        {
+            name: sample(p, rounds, actions if of_actions(name) else None)
+            for name, p in parts.items()
+        }
         for rounds, actions in ((3, 2), (2, 1))
     )
     return large, small

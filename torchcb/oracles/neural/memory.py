@@ -101,7 +101,9 @@ class Memory(Replay, Growing):
             records = {n: self.get(n)[: len(self)].clone() for n in RECORDS[:3] if n in self}
             keep_entries(undo, self._buffers)
             self._buffers.clear()
-            for name, part in ({n: joined([e[n] for e in encoded]) for n in like} | records).items():
+            for name, part in (
+                {n: joined([e[n] for e in encoded]) for n in like} | records
+            ).items():
                 self.put(name, part)
 
     def _stored(self) -> Parts:
@@ -113,7 +115,9 @@ class Memory(Replay, Growing):
         stores = self._stored()
         if self.ragged:
             sizes = iter(self.get("shapes")[places].amax(0).tolist())
-            stores = {n: s[:, *(slice(next(sizes)) for _ in s.shape[1:])] for n, s in stores.items()}
+            stores = {
+                n: s[:, *(slice(next(sizes)) for _ in s.shape[1:])] for n, s in stores.items()
+            }
             return rows_of(stores, places)
         return {name: store.index_select(0, places) for name, store in stores.items()}
 

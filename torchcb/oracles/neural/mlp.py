@@ -68,7 +68,9 @@ class MLP(Neural):
             module = Perceptron(spec, hidden, frequencies)
         self.hidden, self.frequencies = hidden, frequencies
         training = loss, optimizer, lr, replays, minibatch, capacity, True, seed, half_life
-        super().__init__(module, spec, *training, averaging, head, scheduler, clip_norm, groups, False)
+        super().__init__(
+            module, spec, *training, averaging, head, scheduler, clip_norm, groups, False
+        )
 
     @torch.no_grad()
     def played(self, context: Context, action: Tensor) -> Tensor:

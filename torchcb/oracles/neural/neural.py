@@ -180,7 +180,9 @@ class Neural(BuiltInOracle):
                 before = self._checked_outputs(parts, action) if undo or self.head else None
                 self.replay.encode_inputs(self.runner, parts, stack)
             if not self.replay.count:
-                size = self.minibatch * sum(8 * (p[0].numel() + self.runner.width) for p in parts.values())
+                size = self.minibatch * sum(
+                    8 * (p[0].numel() + self.runner.width) for p in parts.values()
+                )
                 check_memory("minibatch", f"a step on {self.minibatch:,} rows", size)
             before = None if before is None else self._means(before)
             stack.callback(self.replay.remember(parts, action, reward, context.round))

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from torchcb.core import Context, Spec, pick
 from torchcb.core.checks import check_finite
+from torchcb.core.inputs import check_spec
 from torchcb.core.memory import in_tiles
 from torchcb.oracles.base import BuiltInOracle, require_scorable
 from torchcb.oracles.linear.ridge import Ridge
@@ -59,7 +60,9 @@ class NeuralLinear(BuiltInOracle):
         groups: Groups | None = None,
         cache_frozen: bool = True,
     ) -> None:
-        require_scorable("NeuralLinear", spec)
+        check_spec(spec)
+        own = module is not None  # it may read dicts and tokens
+        require_scorable("NeuralLinear", replace(spec, structured=False) if own else spec, own)
         super().__init__(spec)
         options: dict = {"loss": loss, "optimizer": optimizer, "replays": replays, "seed": seed}
         options |= {"minibatch": minibatch, "capacity": capacity, "averaging": averaging}
@@ -78,10 +81,9 @@ class NeuralLinear(BuiltInOracle):
         if not linear:
             raise ValueError("module: expected one that ends in an nn.Linear, got one with none")
         self._size = size = linear[-1].in_features
-        if spec.action_features:
-            self.head = Ridge(replace(spec, features=0, action_features=size), penalty)
-        else:
-            self.head = Ridge(replace(spec, features=size), penalty)
+        self._scored = bool(spec.action_features or not spec.actions)
+        shape = (0, None, size) if self._scored else (size, spec.actions, 0)
+        self.head = Ridge(Spec(*shape, spec.reward_range, spec.horizon), penalty)
         self.register_number("trained", 0)
 
     def forward(self, context: Context) -> Tensor:
@@ -118,7 +120,7 @@ class NeuralLinear(BuiltInOracle):
         return (self._context(self._features(tile)) for tile in in_tiles(context, self._size))
 
     def _context(self, hidden: Tensor) -> Context:
-        return Context(None, hidden) if self.spec.action_features else Context(hidden)
+        return Context(None, hidden) if self._scored else Context(hidden)
 
     def _features(self, context: Context) -> Tensor:
         hidden = self.network.features(context)

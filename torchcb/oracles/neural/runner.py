@@ -156,7 +156,10 @@ class ModuleRunner(Runner):
         # In float16, small gradients would be lost without a loss scaler.
         kind = next(self.module.parameters()).device.type
         half = torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind) == torch.float16
-        with in_mode(self.module, True), torch.autocast(kind, enabled=False) if half else nullcontext():
+        with (
+            in_mode(self.module, True),
+            torch.autocast(kind, enabled=False) if half else nullcontext(),
+        ):
             for layer in self.module.modules() if keep_statistics else ():
                 layer.training &= not isinstance(layer, _BatchNorm)
             yield

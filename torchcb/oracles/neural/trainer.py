@@ -196,7 +196,9 @@ class Trainer(Stateful):
             packed[key.rpartition("/")[2]] = state.pop(key)
         super()._load_from_state_dict(state, prefix, *rest)
         if bool(packed) != bool(self.schedulers):
-            raise ValueError("scheduler: expected one if, and only if, the state was saved with one")
+            raise ValueError(
+                "scheduler: expected one if, and only if, the state was saved with one"
+            )
         if packed:
             saved, betas = loose.unpack(packed, self._device, None)
             for scheduler, own in zip(self.schedulers, saved, strict=True):
@@ -229,7 +231,9 @@ def _embeddings(module: nn.Module) -> list[Any]:
         plain = not layer.scale_grad_by_freq and getattr(layer, "mode", "") != "max"
         return plain and layer.weight.numel() > LARGE_TABLE and places.count(id(layer.weight)) == 1
 
-    return [layer for layer in layers if layer.weight.requires_grad and (layer.sparse or suits(layer))]
+    return [
+        layer for layer in layers if layer.weight.requires_grad and (layer.sparse or suits(layer))
+    ]
 
 
 def _steps_by_rows(optimizer: Optimizer) -> bool:
