@@ -15,12 +15,12 @@ import numpy as np
 import torch
 from benchmarks.wabbit import Wabbit, shared_line
 from matplotlib.figure import Figure
-from torch import Tensor
+from torch import Tensor, nn
 
 import torchcb
 from torchcb import Context, Decision, Spec
 from torchcb.envs import Table
-from torchcb.oracles import NeuralLinear, Ridge
+from torchcb.oracles import Neural, NeuralLinear, Ridge
 
 PEER, DEFAULT = "Vowpal Wabbit", "SquareCB"
 
@@ -46,12 +46,19 @@ def shared_lines(context: Context) -> list[str]:
     return [shared_line(row) for row in context.x.flatten(1).tolist()]
 
 
+def own_network(spec: Spec, seed: int) -> Neural:
+    """A user's plain network, with no options."""
+    layers = nn.Linear(spec.size, 64), nn.ReLU(), nn.Linear(64, spec.actions)
+    return Neural(nn.Sequential(*layers), spec, seed=seed)
+
+
 #: An agent that takes an oracle has the default one, unless another is named. SpannerIGW and the
 #: reductions are for actions with features, which a table lacks.
 AGENTS = {
     PEER: VowpalWabbit,
     DEFAULT: torchcb.SquareCB,
     "SquareCB, Ridge": partial(torchcb.SquareCB, oracle=Ridge),
+    "SquareCB, your network": partial(torchcb.SquareCB, oracle=own_network),
     "UCB, NeuralLinear": partial(torchcb.UCB, oracle=NeuralLinear),
     "Thompson, NeuralLinear": partial(torchcb.Thompson, oracle=NeuralLinear),
     **{

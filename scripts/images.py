@@ -24,7 +24,7 @@ class Classifier(nn.Module):
         return self.scores(self.resnet(images).pooler_output.flatten(1))
 
 
-def main() -> torchcb.Result:
+def main() -> float:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="microsoft/resnet-50")
     parser.add_argument("--rounds", type=int, default=1500)
@@ -40,7 +40,7 @@ def main() -> torchcb.Result:
     agent = torchcb.SquareCB(torchcb.oracles.Neural(Classifier(options.model, env.spec.actions)))
     result = torchcb.train(agent, env, options.rounds)
     print(f"{result.regret:.0f} mistakes in {result.rounds} rounds; the run is in {result.out}")
-    return result
+    return result.regret / result.rounds
 
 
 if __name__ == "__main__":

@@ -18,6 +18,7 @@ from torchcb.oracles.neural.calling import Parts, count_scored, rows_of, symptom
 from torchcb.oracles.neural.head import Head
 from torchcb.oracles.neural.losses import Link, Loss, mean_loss, means
 from torchcb.oracles.neural.memory import Memory
+from torchcb.oracles.neural.processes import Description
 from torchcb.oracles.neural.rates import default_rate
 from torchcb.oracles.neural.runner import ModuleRunner, Runner
 from torchcb.oracles.neural.trainer import Groups, OptimizerChoice, Scheduler, Trainer
@@ -226,12 +227,17 @@ class Neural(BuiltInOracle):
                 with self.average.applied():
                     own = self._means(self.runner.outputs(parts))
                 if self.process is not None and self.process.fitted:
-                    described = self.process.describe(self.runner, parts)
-                    tiles.append(self.process.mixed(own, described, self.rewards, variance))
+                    tiles.append(
+                        self.process.mixed(own, self._describe(parts), self.rewards, variance)
+                    )
                 else:
                     tiles.append((own, torch.ones_like(own) if variance else own))
         predictions, variances = zip(*tiles, strict=True)
         return joined([*predictions]), joined([*variances])
+
+    def _describe(self, parts: Parts) -> Description:
+        assert self.process is not None
+        return self.process.describe(self.runner, parts, self.replay.ragged)
 
     def _train(self, steps: int, device: torch.device, undo: ExitStack | None) -> None:
         width = self.runner.width + self.replay.width
@@ -269,12 +275,12 @@ class Neural(BuiltInOracle):
         with self._acting(reward.device):
             if process.fitted:
                 tiles = slices(len(reward), self._row_width())
-                new = [process.describe(self.runner, rows_of(parts, tile)) for tile in tiles]
+                new = [self._describe(rows_of(parts, tile)) for tile in tiles]
             if count := process.rows_to_refit(self.replay.count):
                 keep_entries(undo, process.weights._buffers, vars(process.weights))
                 process.weights.take(self.trainer.tables(), self.average)
                 recalled = self._recalled(count)
-                old = [(process.describe(self.runner, p), *rest) for p, *rest in recalled]
+                old = [(self._describe(p), *rest) for p, *rest in recalled]
         if new:
             process.add(new, action, reward, before, self.rewards)
         if old:

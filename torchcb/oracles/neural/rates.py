@@ -9,7 +9,7 @@ from torchcb.core import generator
 RATE, SMALL = 3e-3, 2**19
 #: What that is divided by for a trained module.
 CAUTION = 30
-#: Trained matrices have a mean `spike` above this. Of random ones, only the tiniest come near.
+#: A matrix with a `spike` above this has been trained. Of random ones, only the tiniest come near.
 TRAINED = 1.15
 #: Matrices with a side shorter than this are too small to tell by.
 LEAST_SIDE = 8
@@ -22,13 +22,13 @@ def default_rate(module: nn.Module, pretrained: bool) -> float:
 
 @torch.no_grad()
 def looks_trained(module: nn.Module) -> bool:
-    """Whether the weights that are to train have more structure than random ones would."""
+    """Whether the weights that are to train are, for the most part, unlike any random start."""
     matrices = [m.flatten(1) for m in _matrices(module)]
     if not (matrices := [m for m in matrices if min(m.shape) >= LEAST_SIDE]):
         return False
     matrices = matrices[:: -(-len(matrices) // 16)]
-    total = sum(spike(matrix) * matrix.numel() for matrix in matrices)
-    return total > TRAINED * sum(matrix.numel() for matrix in matrices)
+    trained = sum(m.numel() for m in matrices if spike(m) > TRAINED or _blurred(m))
+    return 2 * trained > sum(matrix.numel() for matrix in matrices)
 
 
 def spike(matrix: Tensor) -> float:
@@ -42,6 +42,17 @@ def spike(matrix: Tensor) -> float:
     for _ in range(20):  # power iteration
         vector = nn.functional.normalize(matrix @ vector @ matrix, dim=0)
     return ((matrix @ vector).norm() / edge).nan_to_num(0, 0).item()
+
+
+def _blurred(matrix: Tensor) -> bool:
+    """Whether it lies between a uniform and a normal draw, as torch's does once it has trained.
+
+    A normal cut off at 2 deviations does too, but has a kurtosis of 2.37 and a peak of 2.27.
+    """
+    z = (matrix.float() - matrix.float().mean()) / matrix.float().std()
+    peak, kurtosis, error = z.abs().max().item(), z.pow(4).mean().item(), z.numel() ** -0.5
+    truncated = peak < 2.27 + 6 * error and abs(kurtosis - 2.37) < 8 * error
+    return peak > 3**0.5 + 0.05 + 4 * error and kurtosis < 2.95 - 12 * error and not truncated
 
 
 def _matrices(module: nn.Module) -> list[Tensor]:

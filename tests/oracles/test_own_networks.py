@@ -1,0 +1,186 @@
+"""What `Neural` makes of a module with no options: its loss, its rate, its weights and its head."""
+
+import copy
+
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional
+
+import torchcb
+from torchcb import Context, Spec, SquareCB
+from torchcb.core import seeded
+from torchcb.envs import Nonlinear, Table
+from torchcb.oracles import MLP, Neural, Ridge
+from torchcb.oracles.neural.losses import Link
+from torchcb.oracles.neural.rates import looks_trained
+from torchcb.testing import check_oracle
+
+DIGITS = Table.digits()
+
+
+@pytest.fixture(autouse=True)
+def seeded_weights():
+    with seeded(0, "weights"):
+        yield
+
+
+def layers(*middle, end=()):
+    return nn.Sequential(nn.Linear(64, 32), *middle, nn.ReLU(), nn.Linear(32, 10), *end)
+
+
+class Prototypes(nn.Module):
+    """It has no linear layer at all."""
+
+    def __init__(self):
+        super().__init__()
+        self.centres = nn.Parameter(torch.zeros(10, 64))
+
+    def forward(self, x):
+        return 8 - torch.cdist(x, self.centres)
+
+
+@pytest.mark.parametrize(
+    "build",
+    [
+        lambda: layers(nn.BatchNorm1d(32), nn.Dropout(0.2)),
+        lambda: layers(end=[nn.Sigmoid()]),
+        Prototypes,
+    ],
+    ids=["batch norm", "sigmoid", "no linear"],
+)
+def test_with_no_options_a_module_beats_ridge_on_the_digits(build, play):
+    own, ridge = (
+        play(SquareCB(oracle), DIGITS, 800, batch_size=16).sum()
+        for oracle in (Neural(build()), Ridge(DIGITS.spec))
+    )
+    assert own < 0.85 * ridge
+
+
+def test_real_rewards_of_any_unit_are_learned(play):
+    env = Nonlinear(3, 3, noise=0.1)
+    module = nn.Sequential(nn.Linear(3, 32), nn.ReLU(), nn.Linear(32, 3))
+    own, ridge = (
+        play(SquareCB(oracle), env, 600, batch_size=20, reward=lambda r: 1e4 + 50 * r)[300:].sum()
+        for oracle in (Neural(module), Ridge(env.spec))
+    )
+    assert own < 0.4 * ridge
+
+
+@pytest.mark.parametrize(
+    ("end", "loss", "link"),
+    [
+        ([], None, Link.LOGIT),
+        ([nn.Sigmoid(), nn.Unflatten(1, (2, 5)), nn.Flatten()], None, Link.PROBABILITY),
+        ([nn.Sigmoid()], "log", Link.PROBABILITY),
+        ([nn.LogSoftmax(1)], None, Link.LOG_MEAN),
+        ([nn.Tanh()], None, Link.MEAN),
+        ([], "square", Link.MEAN),
+        ([], functional.huber_loss, Link.MEAN),
+        ([nn.Sigmoid()], nn.BCELoss(), Link.MEAN),
+        ([], nn.BCEWithLogitsLoss(reduction="none"), Link.LOGIT),
+        ([], nn.PoissonNLLLoss(), Link.LOG_MEAN),
+    ],
+)
+def test_each_ending_and_loss_learns_the_mean(end, loss, link):
+    oracle = Neural(layers(end=end), loss=loss, lr=0.01, replays=16, minibatch=128, head=False)
+    context, reward = Context(torch.ones(400, 64) / 8), (torch.arange(400) % 4 == 0).double()
+    oracle.update(context, torch.zeros(400, dtype=torch.int64), reward)
+    assert oracle.link == link
+    assert oracle(context)[0, 0].item() == pytest.approx(0.25, abs=0.06)
+
+
+def test_it_predicts_with_the_running_mean_of_its_weights(stream):
+    module, x = nn.Linear(2, 2), torch.randn(6, 2, generator=stream)
+    oracle = Neural(module, loss="square", replays=2, minibatch=2, averaging=0.5, head=False)
+    mean = copy.deepcopy(module).requires_grad_(False)
+    for row in range(6):  # one step each
+        oracle.update(Context(x[row : row + 1]), torch.tensor([row % 2]), [row % 2])
+        for kept, weights in zip(mean.parameters(), module.parameters(), strict=True):
+            kept += (weights.detach() - kept) / (1 + 0.5 * (row + 1))
+    torch.testing.assert_close(oracle(Context(x)).float(), mean(x))
+    assert not torch.allclose(mean(x), module(x))
+
+
+def test_the_width_is_small_where_an_action_was_tried_and_large_elsewhere(stream):
+    oracle, x = Neural(nn.Linear(2, 2)), torch.randn(60, 2, generator=stream)
+    oracle.update(Context(x), torch.zeros(60, dtype=torch.int64), (x[:, 0] > 0).double())
+    tried, untried = oracle.width(Context(x)).mean(0)
+    assert tried < 0.2
+    assert untried == pytest.approx(1)
+    assert oracle.width(Context(x + 20))[:, 0].mean() > 2 * tried
+    assert not Neural(nn.Linear(2, 2), head=False).offers("width")
+
+
+def test_the_features_of_two_towers_are_those_of_both(stream):
+    class Towers(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.user = nn.Sequential(nn.Linear(3, 5), nn.Tanh(), nn.Linear(5, 4))
+            self.item = nn.Linear(2, 4)
+
+        def forward(self, x, features):
+            items = self.item(features.flatten(0, 1)).view(len(x), -1, 4)
+            return (self.user(x).unsqueeze(1) * items).sum(2)
+
+    x, features = torch.randn(6, 3, generator=stream), torch.randn(6, 7, 2, generator=stream)
+    found = Neural(module := Towers()).features(Context(x, features))
+    users = module.user[:2](x).unsqueeze(1).expand(-1, 7, -1)
+    torch.testing.assert_close(found, torch.cat([features, users], 2))
+
+
+def test_an_mlp_can_have_the_head():
+    check_oracle(lambda spec: MLP(spec, (8,), replays=4, averaging=0.1, head=True), Spec(2, 4, 2))
+
+
+def pretrained():
+    module, rounds = layers(nn.BatchNorm1d(32)), DIGITS.draw(0, 900)
+    optimizer = torch.optim.Adam(module.parameters(), 0.01)
+    for _ in range(60):
+        optimizer.zero_grad()
+        functional.binary_cross_entropy_with_logits(
+            module(rounds.context.x), rounds.rewards
+        ).backward()
+        optimizer.step()
+    return module
+
+
+def test_a_pretrained_module_is_not_wrecked(play, tmp_path):
+    agent, held_out = SquareCB(Neural(module := pretrained())), DIGITS.draw(1200, 1797)
+
+    def accuracy():
+        chosen = module.eval()(held_out.context.x).argmax(1)
+        return held_out.rewards[range(len(chosen)), chosen].mean()
+
+    before = accuracy()
+    mistakes = play(agent, DIGITS, 1200, start=900, batch_size=4).sum()
+    assert accuracy() > before - 0.01 > 0.85
+    assert mistakes < 60  # a new module makes over 120
+
+    torchcb.save(agent, tmp_path / "agent.pt")
+    loaded = torchcb.load(tmp_path / "agent.pt", layers(nn.BatchNorm1d(32))).oracle
+    assert (loaded.pretrained, loaded.trainer.dense.param_groups[0]["lr"]) == (1, 1e-4)
+
+
+def truncated(weights):
+    nn.init.trunc_normal_(weights, std=0.1, a=-0.2, b=0.2)
+
+
+@pytest.mark.parametrize(
+    "init",
+    [
+        None,
+        nn.init.kaiming_normal_,
+        nn.init.orthogonal_,
+        nn.init.uniform_,
+        nn.init.zeros_,
+        truncated,
+    ],
+)
+def test_new_weights_do_not_look_trained(init):
+    modules = [layers(), nn.Conv2d(3, 16, 3), nn.GRU(9, 9), nn.TransformerEncoderLayer(16, 2, 32)]
+    for module in modules:
+        for weights in module.parameters() if init else ():
+            if weights.ndim > 1:
+                init(weights)
+        assert not looks_trained(module)
