@@ -220,10 +220,10 @@ class Growing(Stateful):
         return self.key(name) in self._buffers
 
     def names(self) -> list[str]:
-        return [unquote(key[1:].replace("/", ".")) for key in self._buffers]
+        return [*map(_name_of, self._buffers)]
 
     def get(self, name: str) -> Tensor:
-        return self.get_buffer(self.key(name))
+        return self._buffers[self.key(name)]  # type: ignore[return-value]
 
     def put(self, name: str, value: Tensor) -> None:
         self._buffers[self.key(name)] = value
@@ -234,6 +234,11 @@ class Growing(Stateful):
             if key.startswith(prefix + "/"):
                 self._buffers[key[len(prefix) :]] = torch.empty_like(value, device=self._device)
         super()._load_from_state_dict(state, prefix, *rest)
+
+
+@lru_cache(maxsize=4096)
+def _name_of(key: str) -> str:
+    return unquote(key[1:].replace("/", "."))
 
 
 def check_savable(module: nn.Module) -> None:

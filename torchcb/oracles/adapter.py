@@ -100,10 +100,15 @@ def cast(context: Context, dtype: torch.dtype) -> Context:
 def in_mode(module: nn.Module, training: bool) -> Iterator[None]:
     """Set the mode for a while. A frozen layer stays in eval mode, and so keeps its statistics."""
     before = [(layer, layer.training) for layer in module.modules()]
-    module.train(training)
-    for layer, _ in before if training else ():
-        if {parameter.requires_grad for parameter in layer.parameters()} == {False}:
-            layer.eval()
+    if all(type(layer).train is nn.Module.train for layer, _ in before):
+        for layer, _ in before:  # all that `train` does
+            _set_mode(layer, training)
+    else:
+        module.train(training)
+    if training and not all(weights.requires_grad for weights in module.parameters()):
+        for layer, _ in before:
+            if layer.training and {w.requires_grad for w in layer.parameters()} == {False}:
+                layer.eval()
     # Under the caller's autocast, cached casts of the weights would outlive each training step.
     caching = torch.is_autocast_cache_enabled()
     torch.set_autocast_cache_enabled(False)
@@ -112,4 +117,12 @@ def in_mode(module: nn.Module, training: bool) -> Iterator[None]:
     finally:
         torch.set_autocast_cache_enabled(caching)
         for layer, mode in before:
-            layer.training = mode
+            if layer.training != mode:
+                _set_mode(layer, mode)
+
+
+def _set_mode(layer: nn.Module, training: bool) -> None:
+    if "training" in vars(layer):  # nn.Module's `__setattr__` costs as much as a small layer
+        vars(layer)["training"] = training
+    else:  # TorchScript keeps it elsewhere
+        layer.training = training

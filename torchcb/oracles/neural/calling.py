@@ -33,7 +33,7 @@ def wanted_parts(context: Context, names: list[str], dtype: torch.dtype) -> Part
     given = context.tensors()
     keywords = [name for name in KEYWORDS if name in names and name in given]
     wanted = keywords if names and names[0] in keywords else [*POSITIONAL, *keywords]
-    parts = {n: _cast(n, part, dtype) for n, part in given.items() if n.partition(".")[0] in wanted}
+    parts = {n: _checked_cast(n, part, dtype) for n, part in given.items() if n.partition(".")[0] in wanted}
     if not parts:
         raise ValueError(
             "x: expected x or action_features for the module, or tokens that its forward names, "
@@ -42,10 +42,13 @@ def wanted_parts(context: Context, names: list[str], dtype: torch.dtype) -> Part
     return parts
 
 
-def _cast(name: str, part: Tensor, dtype: torch.dtype) -> Tensor:
-    if part.dtype == dtype or not part.is_floating_point():
+def cast(part: Tensor, dtype: torch.dtype) -> Tensor:
+    return part if part.dtype == dtype or not part.is_floating_point() else part.to(dtype)
+
+
+def _checked_cast(name: str, part: Tensor, dtype: torch.dtype) -> Tensor:
+    if (rounded := cast(part, dtype)) is part:
         return part
-    cast = part.to(dtype)
     if (
         name.partition(".")[0] in POSITIONAL
         and torch.finfo(dtype).eps > torch.finfo(part.dtype).eps
@@ -54,8 +57,8 @@ def _cast(name: str, part: Tensor, dtype: torch.dtype) -> Tensor:
             f"whole numbers that the module's {dtype} can hold (pass ids as integers, as in "
             "{'id': ids, 'dense': floats}, and scale or cast large measurements)"
         )
-        check_rows(name, part, (cast == part) | (part.frac() != 0), expected)
-    return cast
+        check_rows(name, part, (rounded == part) | (part.frac() != 0), expected)
+    return rounded
 
 
 def of_actions(name: str) -> bool:
@@ -68,10 +71,12 @@ def count_scored(parts: Parts) -> int | None:
 
 
 def count_rows(parts: Parts) -> int:
-    return len(next(iter(parts.values())))
+    return next(iter(parts.values())).shape[0]
 
 
 def rows_of(parts: Parts, rows: Tensor | slice) -> Parts:
+    if isinstance(rows, slice) and not rows.start and rows.stop >= count_rows(parts):
+        return parts
     return {name: part[rows] for name, part in parts.items()}
 
 

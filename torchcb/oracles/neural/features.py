@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from torchcb.core.memory import joined
 from torchcb.oracles.neural.layout import Layout, layout_of
 
 #: Each call of a layer, such as "fc#0" for its first: (..., H) features, and its autograd node.
@@ -68,5 +69,7 @@ def pooled(calls: Calls, last: dict[str, Layout], rounds: int, actions: int) -> 
     for place, layout in last.items():
         values = calls[place][0]
         shape = rounds, 1 if layout == "rounds" else actions, -1, values.shape[-1]
-        columns.append(values.reshape(shape).mean(2).expand(-1, actions, -1))
-    return torch.cat(columns, 2)
+        values = values.reshape(shape)
+        values = values.mean(2) if values.shape[2] > 1 else values[:, :, 0]
+        columns.append(values.expand(-1, actions, -1))
+    return joined(columns, 2)

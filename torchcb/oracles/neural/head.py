@@ -16,7 +16,7 @@ from torchcb.oracles.neural.weights import Weights
 from torchcb.oracles.scales import RewardScale
 
 #: It is first fitted to this many rows, and again whenever they have grown by this share.
-FIRST, GROWTH = 8, 0.2
+FIRST, GROWTH = 8, 0.25
 #: It is fitted to at most this many of the latest rows, or this many half-lives of them.
 WINDOW, HALF_LIVES = 8192, 2
 #: It looks at no more of a row's inputs than this.

@@ -180,6 +180,8 @@ class Neural(BuiltInOracle):
                 action = action if count_scored(parts) is None else torch.zeros_like(action)
                 before = self._checked_outputs(parts, action) if undo or self.head else None
                 self.replay.encode_inputs(self.runner, parts, stack)
+                tiles = slices(len(reward), self._row_width())
+                new = [self._describe(rows_of(parts, t)) for t in tiles if self._is_mixed()]
             if not self.replay.count:
                 size = self.minibatch * sum(
                     8 * (p[0].numel() + self.runner.width) for p in parts.values()
@@ -197,7 +199,12 @@ class Neural(BuiltInOracle):
             if steps and undo:
                 self._check_training(max(due, 8), context.device)
             if self.process is not None and before is not None:
-                self._teach(self.process, (parts, action, reward), before, stack)
+                old = self._rows_to_refit(self.process, stack)
+                # Nothing calls the module from here on, and the process's own updates cannot fail.
+                if new:
+                    self.process.add(new, action, reward, before, self.rewards)
+                if old:
+                    self.process.refit(old, self.runner.actions or 1, self.replay.count)
             yield
             stack.pop_all()
 
@@ -226,7 +233,7 @@ class Neural(BuiltInOracle):
             for parts in self.runner.tiles(context):
                 with self.average.applied():
                     own = self._means(self.runner.outputs(parts))
-                if self.process is not None and self.process.fitted:
+                if self.process is not None and self._is_mixed():
                     tiles.append(
                         self.process.mixed(own, self._describe(parts), self.rewards, variance)
                     )
@@ -234,6 +241,9 @@ class Neural(BuiltInOracle):
                     tiles.append((own, torch.ones_like(own) if variance else own))
         predictions, variances = zip(*tiles, strict=True)
         return joined([*predictions]), joined([*variances])
+
+    def _is_mixed(self) -> bool:
+        return self.process is not None and self.process.fitted
 
     def _describe(self, parts: Parts) -> Description:
         assert self.process is not None
@@ -266,25 +276,14 @@ class Neural(BuiltInOracle):
         """Whether BatchNorm stays in eval mode: a few rows give it poor statistics."""
         return bool(self.pretrained) or apart or self.replay.count < FEW_ROWS
 
-    def _teach(
-        self, process: Head, rows: tuple[Parts, Tensor, Tensor], before: Tensor, undo: ExitStack
-    ) -> None:
-        """All calls of the module come first, since the process's own updates cannot fail."""
-        parts, action, reward = rows
-        new, old = [], []
-        with self._acting(reward.device):
-            if process.fitted:
-                tiles = slices(len(reward), self._row_width())
-                new = [self._describe(rows_of(parts, tile)) for tile in tiles]
-            if count := process.rows_to_refit(self.replay.count):
-                keep_entries(undo, process.weights._buffers, vars(process.weights))
-                process.weights.take(self.trainer.tables(), self.average)
-                recalled = self._recalled(count)
-                old = [(self._describe(p), *rest) for p, *rest in recalled]
-        if new:
-            process.add(new, action, reward, before, self.rewards)
-        if old:
-            process.refit(old, self.runner.actions or 1, self.replay.count)
+    def _rows_to_refit(self, process: Head, undo: ExitStack) -> list[Any]:
+        """If the head is due, renew its weights, and describe the latest rows under them."""
+        if not (count := process.rows_to_refit(self.replay.count)):
+            return []
+        keep_entries(undo, process.weights._buffers, vars(process.weights))
+        process.weights.take(self.trainer.tables(), self.average)
+        with self._acting(self.replay.device):
+            return [(self._describe(parts), *rest) for parts, *rest in self._recalled(count)]
 
     def _recalled(self, count: int) -> Iterator[tuple[Parts, Tensor, Tensor]]:
         """The latest rows' inputs, actions and rewards, in tiles."""

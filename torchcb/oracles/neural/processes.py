@@ -22,13 +22,13 @@ SAMPLE = 400
 #: The principal components that are kept of the features, and of over `MAX_RANKED` inputs.
 FEATURE_COMPONENTS, INPUT_COMPONENTS, MAX_RANKED = 24, 64, 128
 #: The inputs' share of the squared distance between two rows, if they are ranked and if not.
-RANKED_SHARE, WIDE_SHARE = 0.87, 0.5
+RANKED_SHARE, WIDE_SHARE = 0.87, 0.6
 #: A ranked input's weight is its relative squared slope, plus a floor, to this power.
 FLOOR, POWER = 0.04, 0.3
 #: The noise's variance, as a fraction of the prior variance.
 NOISE = 0.02
 #: A process holds at most this many rows, and all their factors at most this many numbers.
-CAPACITY, FACTORS = 400, 2**24
+CAPACITY, FACTORS = 320, 2**24
 
 
 class Components(Float64):

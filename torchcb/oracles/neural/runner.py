@@ -20,6 +20,7 @@ from torchcb.oracles.neural.calling import (
     agree,
     argument_names,
     call,
+    cast,
     check_apart,
     count_rows,
     count_scored,
@@ -121,7 +122,7 @@ class ModuleRunner(Runner):
 
     def outputs(self, parts: Parts) -> Tensor:
         # The module may have been cast since a row was remembered.
-        parts = {n: p.to(self.dtype) if p.is_floating_point() else p for n, p in parts.items()}
+        parts = {name: cast(part, self.dtype) for name, part in parts.items()}
         with self.frozen.standing_in(parts) if self.frozen else nullcontext(parts) as inputs:
             outputs = self._call(inputs)
         actions = self.actions or count_scored(parts) or "K"
