@@ -23,10 +23,12 @@ def bucket_sizes(processes: int) -> tuple[int, ...]:
 class BatchedGP:
     """Copies of the processes, stacked by size, so that the calls do not grow with their number.
 
-    It holds no state of its own: the answers depend on the processes alone.
+    It holds no state of its own: the answers depend on the processes alone. `larger` sizes add
+    buckets, which spare calls at the cost of memory.
     """
 
-    def __init__(self, processes: Sequence[GaussianProcess]) -> None:
+    def __init__(self, processes: Sequence[GaussianProcess], larger: tuple[int, ...] = ()) -> None:
+        self.bucket_sizes = (sizes := bucket_sizes(len(processes))) and sizes + larger
         self.processes, self.stale = processes, set(range(len(processes)))
         self.sizes: list[int | None] = [None] * len(processes)
         self.buckets: dict[int, _Bucket] = {}
@@ -51,11 +53,10 @@ class BatchedGP:
 
     def refresh(self) -> None:
         """Copy in the processes that have changed. Call it before `ask`."""
-        sizes = bucket_sizes(len(self.processes))
         moved: set[int | None] = set()
         for index in self.stale:
             rows = len(self.processes[index].counts)
-            size = next((size for size in sizes if rows <= size), None)
+            size = next((size for size in self.bucket_sizes if rows <= size), None)
             if size != self.sizes[index]:
                 moved |= {size, self.sizes[index]}
                 self.sizes[index] = size

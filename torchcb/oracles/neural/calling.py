@@ -33,7 +33,11 @@ def wanted_parts(context: Context, names: list[str], dtype: torch.dtype) -> Part
     given = context.tensors()
     keywords = [name for name in KEYWORDS if name in names and name in given]
     wanted = keywords if names and names[0] in keywords else [*POSITIONAL, *keywords]
-    parts = {n: _checked_cast(n, part, dtype) for n, part in given.items() if n.partition(".")[0] in wanted}
+    parts = {
+        n: _checked_cast(n, part, dtype)
+        for n, part in given.items()
+        if n.partition(".")[0] in wanted
+    }
     if not parts:
         raise ValueError(
             "x: expected x or action_features for the module, or tokens that its forward names, "

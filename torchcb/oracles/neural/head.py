@@ -64,16 +64,13 @@ class Head(Stateful):
         return _stacked(answers[0], own, rewards) @ self.stacking.weights, answers[-1]
 
     def add(
-        self,
-        tiles: list[Description],
-        action: Tensor,
-        reward: Tensor,
-        own: Tensor,
-        rewards: RewardScale,
+        self, tiles: list[tuple[Description, Tensor, Tensor, Tensor]], rewards: RewardScale
     ) -> None:
-        """Learn from B rows, for which the network had predicted its `own` (B,) means."""
+        """Learn from rows' descriptions, actions and rewards, and the network's means for them."""
         assert self.processes is not None
-        means = self.processes.add(_joined(tiles), action, reward)
+        described, *columns = (list(column) for column in zip(*tiles, strict=True))
+        action, reward, own = map(joined, columns)
+        means = self.processes.add(_joined(described), action, reward)
         if rewards.span:  # until then, errors only show where each happened to start
             self.stacking.add(_stacked(means, own, rewards) - reward.unsqueeze(1))
 

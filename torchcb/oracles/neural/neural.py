@@ -30,6 +30,8 @@ from torchcb.oracles.scales import RewardScale
 COPIES = 7
 #: BatchNorm keeps its first statistics until there are this many rows.
 FEW_ROWS = 16
+#: With a head, new rows are learned together, once they are 2% of the rest or this many.
+MAX_WAITING = 16
 
 
 class Neural(BuiltInOracle):
@@ -71,6 +73,7 @@ class Neural(BuiltInOracle):
     unsaved = ("runner",)
     seed: int
     credit: int
+    waiting: int
     link: int
     pretrained: int
 
@@ -117,6 +120,7 @@ class Neural(BuiltInOracle):
         self.runner = self._make_runner()
         self.register_number("seed", check_seed(seed))
         self.register_number("credit", 0)
+        self.register_number("waiting", 0)
         self.register_number("link", int(Link.UNKNOWN))
         self.register_number("pretrained", int(self.runner.looks_trained()))
         rate = self.lr or default_rate(module, bool(self.pretrained))
@@ -160,12 +164,17 @@ class Neural(BuiltInOracle):
             yield features, action, reward
 
     def absorb(self, context: Context, action: Tensor, reward: Tensor) -> None:
-        with self.updated(context, action, reward, len(reward)):
+        waiting = self.waiting + len(reward)
+        rows = min(len(self.replay), self.half_life or math.inf) if self.head else 0
+        due = waiting >= min(rows // 50, MAX_WAITING)
+        with self.updated(context, action, reward, due):
             pass
 
     @contextmanager
-    def updated(self, context: Context, action: Tensor, reward: Tensor, due: int) -> Iterator[None]:
-        """Remember checked rows, and train as the latest `due` rows pay for.
+    def updated(
+        self, context: Context, action: Tensor, reward: Tensor, due: bool
+    ) -> Iterator[None]:
+        """Remember checked rows. If it is `due`, learn from them and from all that have waited.
 
         All of it is taken back if it fails, or if the block raises.
         """
@@ -178,33 +187,23 @@ class Neural(BuiltInOracle):
             with self._acting(context.device):
                 parts = self.runner.played(context, action)
                 action = action if count_scored(parts) is None else torch.zeros_like(action)
-                before = self._checked_outputs(parts, action) if undo or self.head else None
+                if undo:
+                    self._check_outputs(parts, action)
                 self.replay.encode_inputs(self.runner, parts, stack)
-                tiles = slices(len(reward), self._row_width())
-                new = [self._describe(rows_of(parts, t)) for t in tiles if self._is_mixed()]
             if not self.replay.count:
-                size = self.minibatch * sum(
-                    8 * (p[0].numel() + self.runner.width) for p in parts.values()
-                )
-                check_memory("minibatch", f"a step on {self.minibatch:,} rows", size)
-            before = None if before is None else self._means(before)
+                numbers = sum(part[0].numel() + self.runner.width for part in parts.values())
+                request = f"a step on {self.minibatch:,} rows"
+                check_memory("minibatch", request, 8 * numbers * self.minibatch)
             stack.callback(self.replay.remember(parts, action, reward, context.round))
             self.link = self.link or int(self.runner.link)
+            new = self._forecasts(self.waiting + len(reward)) if due and self._is_mixed() else []
             self.rewards.add(reward, context.round)
-            steps, self.credit = divmod(self.credit + self.replays * due, self.minibatch)
             if due:
-                self._observe(parts if due == len(reward) else self.replay.recent(due), undo)
-            if steps:
-                self._train(steps, context.device, undo)
-            if steps and undo:
-                self._check_training(max(due, 8), context.device)
-            if self.process is not None and before is not None:
-                old = self._rows_to_refit(self.process, stack)
-                # Nothing calls the module from here on, and the process's own updates cannot fail.
-                if new:
-                    self.process.add(new, action, reward, before, self.rewards)
-                if old:
-                    self.process.refit(old, self.runner.actions or 1, self.replay.count)
+                self._observe(
+                    self.replay.recent(self.waiting + len(reward)) if self.waiting else parts, undo
+                )
+                self._learn(self.waiting + len(reward), new, stack)
+            self.waiting = 0 if due else self.waiting + len(reward)
             yield
             stack.pop_all()
 
@@ -248,6 +247,32 @@ class Neural(BuiltInOracle):
     def _describe(self, parts: Parts) -> Description:
         assert self.process is not None
         return self.process.describe(self.runner, parts, self.replay.ragged)
+
+    def _forecasts(self, count: int) -> list[Any]:
+        """The latest rows' descriptions, actions, rewards and means, before they are learned."""
+        tiles = []
+        with self._acting(self.replay.device):
+            for parts, action, reward in self._recalled(count):
+                with self.average.applied():
+                    own = self._means(self.runner.picked(parts, action))
+                tiles.append((self._describe(parts), action, reward, own))
+        return tiles
+
+    def _learn(self, count: int, forecasts: list[Any], stack: ExitStack) -> None:
+        """Train as the latest `count` rows pay for, and give them to the head."""
+        undo = stack if self.can_fail() else None
+        steps, self.credit = divmod(self.credit + self.replays * count, self.minibatch)
+        if steps:
+            self._train(steps, self.replay.device, undo)
+        if steps and undo:
+            self._check_training(max(count, 8), self.replay.device)
+        if self.process is not None:
+            old = self._rows_to_refit(self.process, stack)
+            # Nothing calls the module from here on, and the process's own updates cannot fail.
+            if forecasts:
+                self.process.add(forecasts, self.rewards)
+            if old:
+                self.process.refit(old, self.runner.actions or 1, self.replay.count)
 
     def _train(self, steps: int, device: torch.device, undo: ExitStack | None) -> None:
         width = self.runner.width + self.replay.width
@@ -313,13 +338,11 @@ class Neural(BuiltInOracle):
             return (outputs - 0.5).mul_(self.rewards.span).add_(self.rewards.middle)
         return outputs
 
-    def _checked_outputs(self, parts: Parts, action: Tensor) -> Tensor:
-        tiles = slices(len(action), self._row_width())
-        with self.average.applied():
-            outputs = joined([self.runner.picked(rows_of(parts, t), action[t]) for t in tiles])
-        if found := symptom(outputs):
-            raise self._failure(found, trained=False)
-        return outputs
+    def _check_outputs(self, parts: Parts, action: Tensor) -> None:
+        """Refuse rows that the module fails on, before they are remembered."""
+        for tile in slices(len(action), self._row_width()):
+            if found := symptom(self.runner.picked(rows_of(parts, tile), action[tile])):
+                raise self._failure(found, trained=False)
 
     def _check_training(self, count: int, device: torch.device) -> None:
         """Refuse weights whose outputs on the latest rows have run away."""

@@ -39,7 +39,6 @@ class NeuralLinear(BuiltInOracle):
     """
 
     spec: Spec
-    trained: int
 
     def __init__(
         self,
@@ -84,7 +83,6 @@ class NeuralLinear(BuiltInOracle):
         self._scored = bool(spec.action_features or not spec.actions)
         shape = (0, None, size) if self._scored else (size, spec.actions, 0)
         self.head = Ridge(Spec(*shape, spec.reward_range, spec.horizon), penalty)
-        self.register_number("trained", 0)
 
     def forward(self, context: Context) -> Tensor:
         return torch.cat([self.head(hidden) for hidden in self._embedded(context)])
@@ -99,22 +97,21 @@ class NeuralLinear(BuiltInOracle):
 
     def absorb(self, context: Context, action: Tensor, reward: Tensor) -> None:
         replay, rows = self.network.replay, len(reward)
-        waiting = replay.count + rows - self.trained
-        if waiting < FRESH * min(len(replay) + rows, replay.capacity):
+        if self.network.waiting + rows < FRESH * min(len(replay) + rows, replay.capacity):
             hidden = self._features(context)
             if hidden.ndim == 3:
                 hidden = pick(hidden, action).unsqueeze(1)
-            with self.network.updated(context, action, reward, due=0):
+            with self.network.updated(context, action, reward, due=False):
                 own = action if hidden.ndim == 2 else torch.zeros_like(action)
                 self.head.update(self._context(hidden), own, reward)
             return
         self._features(context[:1])  # refuses a module that does not suit
         with torch.device(context.device):
             head = Ridge(self.head.spec, self.penalty)
-        with self.network.updated(context, action, reward, due=waiting):
+        with self.network.updated(context, action, reward, due=True):
             for hidden, *feedback in self.network.remembered_features():
                 head.update(self._context(hidden), *feedback)
-        self.head, self.trained = head, replay.count
+        self.head = head
 
     def _embedded(self, context: Context) -> Iterator[Context]:
         return (self._context(self._features(tile)) for tile in in_tiles(context, self._size))

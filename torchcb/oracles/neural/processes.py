@@ -29,6 +29,8 @@ FLOOR, POWER = 0.04, 0.3
 NOISE = 0.02
 #: A process holds at most this many rows, and all their factors at most this many numbers.
 CAPACITY, FACTORS = 320, 2**24
+#: Even full processes are asked together, padded to these sizes.
+BUCKETS = 208, CAPACITY
 
 
 class Components(Float64):
@@ -73,7 +75,7 @@ class Processes(Float64):
         columns = self.split + (inputs if self.ranked else min(inputs, INPUT_COMPONENTS))
         capacity = min(CAPACITY, int((FACTORS / processes) ** 0.5))
         self.models = [GaussianProcess(columns, NOISE, capacity) for _ in range(processes)]
-        self.members, self._batched = nn.ModuleList(self.models), BatchedGP(self.models)
+        self.members, self._batched = nn.ModuleList(self.models), self._stacked()
         self.register_number("prior", 0.0)
         self.register_buffer("scale", torch.ones(columns, dtype=torch.float64))
 
@@ -129,8 +131,12 @@ class Processes(Float64):
             self._batched.touch([index])
         return means
 
+    def _stacked(self) -> BatchedGP:
+        capacity = self.models[0].capacity
+        return BatchedGP(self.models, tuple(sorted({min(size, capacity) for size in BUCKETS})))
+
     def _apply(self, *arguments: Any, **options: Any) -> Self:
-        self._batched = BatchedGP(self.models)
+        self._batched = self._stacked()
         return super()._apply(*arguments, **options)
 
 

@@ -136,6 +136,7 @@ def _neural(oracle: Any, state: State) -> None:
     if oracle.loss is None and mlp:  # the MLP in a NeuralLinear
         link = 2
     state |= {"link": torch.tensor(link), "pretrained": torch.tensor(0)}
+    state.setdefault("waiting", torch.tensor(0))
     trainer = oracle.trainer.state_dict(prefix="trainer.")
     state |= {key: trainer[key] for key in _keys(trainer, "trainer.sparse.") if key[15].isalpha()}
     _rename(state, "descent.", "trainer.dense.")
@@ -155,6 +156,7 @@ def _neural(oracle: Any, state: State) -> None:
 def _neural_linear(oracle: Any, state: State) -> None:
     """Up to format 2, it had a memory of its own, with the rows that its network had yet to see."""
     if "replay.count" in state:
+        state["network.waiting"] = state["replay.count"] - state.pop("trained")
         _rename(state, "replay.", "network.replay.")
 
 
