@@ -94,7 +94,8 @@ class Bonus(Float64):
             return action.unsqueeze(1)
         predictions = decision.extras.get("predictions")  # a log has none
         expected = reward if predictions is None else pick(predictions, action)
-        surprise = reward - expected.maximum(self.lowest)
+        # Until two rewards differ, a prediction only shows where the oracle happened to start.
+        surprise = (reward - expected.maximum(self.lowest)).where(self.lowest.isfinite(), 0)
         plays = torch.stack([action, surprise], 1)
         return plays if features is None else torch.cat([plays, pick(features, action)], 1)
 

@@ -105,6 +105,11 @@ class GaussianProcess(Float64):
         self.points = embed(self.rows[:, :-1])
         self._factorise()
 
+    def clear(self) -> None:
+        """Drop all its rows."""
+        self.rows, self.counts, self.points = self.rows[:0], self.counts[:0], self.points[:0]
+        self.factor, self.solution = self.factor[:0, :0], self.solution[:0]
+
     def _append(self, rows: Tensor, points: Tensor) -> None:
         self.rows, self.points = torch.cat([self.rows, rows]), torch.cat([self.points, points])
         self.counts = pad(self.counts, (0, len(rows)), value=1.0)

@@ -84,12 +84,10 @@ class Head(Stateful):
         """Start afresh from these rows' descriptions, actions and rewards."""
         described, actions, rewards = (list(column) for column in zip(*tiles, strict=True))
         features, inputs = _joined(described)
-        relevance = None
-        if self.processes is not None and self.processes.inputs == inputs.shape[1]:
-            relevance = self.processes.relevance()
-        self._make([processes, features.shape[1], inputs.shape[1]], features.device)
+        if (shape := [processes, features.shape[1], inputs.shape[1]]) != self.shape:
+            self._make(shape, features.device)
         assert self.processes is not None
-        self.processes.fit((features, inputs), joined(actions), joined(rewards), relevance)
+        self.processes.fit((features, inputs), joined(actions), joined(rewards))
         self.due = count + GROWTH * len(features)
 
     def _make(self, shape: list[Any], device: torch.device) -> None:

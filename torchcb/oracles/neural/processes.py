@@ -25,6 +25,8 @@ FEATURE_COMPONENTS, INPUT_COMPONENTS, MAX_RANKED = 24, 64, 128
 RANKED_SHARE, WIDE_SHARE = 0.87, 0.6
 #: A ranked input's weight is its relative squared slope, plus a floor, to this power.
 FLOOR, POWER = 0.04, 0.3
+#: The slopes are those of at most this many processes, which have the most rows.
+MOST_SLOPES = 32
 #: The noise's variance, as a fraction of the prior variance.
 NOISE = 0.02
 #: A process holds at most this many rows, and all their factors at most this many numbers.
@@ -79,15 +81,19 @@ class Processes(Float64):
         self.register_number("prior", 0.0)
         self.register_buffer("scale", torch.ones(columns, dtype=torch.float64))
 
-    def fit(
-        self, described: Description, action: Tensor, reward: Tensor, relevance: Tensor | None
-    ) -> None:
-        """Learn the coordinates, and then these rows. `relevance` comes from the fit before."""
+    def fit(self, described: Description, action: Tensor, reward: Tensor) -> None:
+        """Learn the coordinates afresh, and then these rows in place of those that it holds."""
+        tried = [index for index, model in enumerate(self.models) if len(model.counts)]
+        models = [self.models[index] for index in tried]
+        relevance = self._relevance(models) if self.ranked and tried else 1
+        for model in models:
+            model.clear()
+        self._batched.touch(tried)
+        self.scale = torch.ones_like(self.scale)
         self.of_features.fit(described[0][-SAMPLE:])
         self.of_inputs.fit(described[1][-SAMPLE:])
         points, split = self._points(described), self.split
-        if relevance is not None:
-            self.scale[split:] = relevance
+        self.scale[split:] = relevance
         share = RANKED_SHARE if self.ranked else WIDE_SHARE * bool(self.inputs)
         for columns, part in ((slice(split), 1 - share), (slice(split, None), share)):
             self.scale[columns] *= _gain((points[-SAMPLE:] * self.scale)[:, columns], part)
@@ -95,16 +101,6 @@ class Processes(Float64):
         # The prior mean of greatest likelihood: sum of 1' K^-1 y, over sum of 1' K^-1 1.
         total, weight = torch.cat([model.solution for model in self.models]).sum(0)
         self.prior = (total / weight).clamp(*reward.aminmax()).item()
-
-    def relevance(self) -> Tensor | None:
-        """(d,) a weight for each ranked input, which grows with the means' slopes along it."""
-        if not self.ranked:
-            return None
-        points = torch.cat([model.points for model in self.models])
-        points = points[:: 1 + 2 * len(points) // SAMPLE]
-        pulls = (slopes(points, model.points, model.solution, self.prior) for model in self.models)
-        energy = (sum(pull.square().mean(0) for pull in pulls) * self.scale**2)[self.split :]
-        return ((energy / energy.mean()).nan_to_num(1) + FLOOR) ** POWER
 
     def add(self, described: Description, action: Tensor, reward: Tensor) -> Tensor:
         """Learn from B rows. Returns the (B,) means that it gave them before."""
@@ -117,6 +113,15 @@ class Processes(Float64):
         points = self._points(described).expand(len(self.models), -1, -1)
         tiles = slices(points.shape[1], self._batched.widest)
         return joined([self._batched.ask(points[:, t], self.prior, variance) for t in tiles], 2)
+
+    def _relevance(self, models: list[GaussianProcess]) -> Tensor:
+        """(d,) a weight for each ranked input, which grows with the means' slopes along it."""
+        models = sorted(models, key=lambda model: -len(model.counts))[:MOST_SLOPES]
+        points = torch.cat([model.points for model in models])
+        points = points[:: 1 + 2 * len(points) // SAMPLE]
+        pulls = (slopes(points, model.points, model.solution, self.prior) for model in models)
+        energy = (sum(pull.square().mean(0) for pull in pulls) * self.scale**2)[self.split :]
+        return ((energy / energy.mean()).nan_to_num(1) + FLOOR) ** POWER
 
     def _points(self, described: Description) -> Tensor:
         features, inputs = described
