@@ -1,6 +1,7 @@
 """How good is `Neural(module)` with no options, and what does it cost?
 
 python experiments/own_network.py mistakes FOLDER
+python experiments/own_network.py kinds FOLDER
 python experiments/own_network.py speed
 
 FOLDER holds tables with a column named "label", among them pendigits.csv.gz and mnist_5k.csv.gz.
@@ -11,6 +12,7 @@ import argparse
 import tempfile
 import time
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from statistics import geometric_mean, mean
 
@@ -20,7 +22,7 @@ from torch import Tensor, nn
 
 import torchcb
 from torchcb import Spec
-from torchcb.envs import Table
+from torchcb.envs import Clicks, Environment, Linear, Nonlinear, Table
 from torchcb.oracles import Neural, default
 
 
@@ -48,12 +50,32 @@ class Residual(nn.Module):
         return self.last(x)
 
 
-def play(network: Callable | None, table: Table, rounds: int, seed: int) -> float:
+class Prototypes(nn.Module):
+    """It has no linear layer at all."""
+
+    def __init__(self, spec: Spec) -> None:
+        super().__init__()
+        self.centres = nn.Parameter(torch.zeros(spec.actions, spec.size))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return 4 - torch.cdist(x, self.centres)
+
+
+def normalised(spec: Spec) -> nn.Module:
+    first, *rest = two_layers(spec).children()
+    return nn.Sequential(first, nn.BatchNorm1d(64), nn.Dropout(0.2), *rest)
+
+
+def sigmoid(spec: Spec) -> nn.Module:
+    return nn.Sequential(two_layers(spec), nn.Sigmoid())
+
+
+def play(network: Callable | None, table: Environment, rounds: int, seed: int) -> float:
     """The mistakes over a network, or over the default oracle, in the batches of `train`."""
     torch.manual_seed(seed)
     oracle = Neural(network(table.spec), seed=seed) if network else default(table.spec, seed=seed)
     agent, start, total = torchcb.SquareCB(oracle, seed=seed), 0, 0.0
-    while start < (stop := min(rounds, table.length)):
+    while start < (stop := min(rounds, table.length or rounds)):
         batch = table.draw(start, start := min(stop, start + max(1, start // 50)))
         outcome = table.play(batch, (decision := agent.act(batch.context)).action)
         agent.learn(decision, outcome.reward)
@@ -66,12 +88,26 @@ def images(path: Path, seed: int) -> Table:
     return Table(rows[:, :-1].reshape(-1, 1, 28, 28) / 255, rows[:, -1].astype(int), seed=seed)
 
 
-def mistakes(options: argparse.Namespace) -> None:
-    def report(name: str, network: Callable | None, tables: list[Table]) -> float:
-        counts = [play(network, table, options.rounds, seed) for seed, table in enumerate(tables)]
-        print(f"{name:32}{mean(counts):8,.0f}   {counts}", flush=True)
-        return mean(counts)
+def reported(name: str, network: Callable | None, envs: list[Environment], rounds: int) -> float:
+    counts = [play(network, env, rounds, seed) for seed, env in enumerate(envs)]
+    print(f"{name:32}{mean(counts):8,.0f}   {[*map(round, counts)]}", flush=True)
+    return mean(counts)
 
+
+def kinds(options: argparse.Namespace) -> None:
+    """Other kinds of module, and other kinds of reward."""
+    seeds, report = range(options.seeds), partial(reported, rounds=options.rounds)
+    tables = [Table.from_file(options.folder / "pendigits.csv.gz", seed=s) for s in seeds]
+    for network in (normalised, sigmoid, Prototypes):
+        report(f"pendigits, {network.__name__}", network, tables)
+    for kind in (Linear, Nonlinear, Clicks):
+        envs = [kind(seed=seed) for seed in seeds]
+        report(f"{kind.__name__}, two layers", two_layers, envs)
+        report(f"{kind.__name__}, default", None, envs)
+
+
+def mistakes(options: argparse.Namespace) -> None:
+    report = partial(reported, rounds=options.rounds)
     seeds, ratios = range(options.seeds), []
     for path in sorted(options.folder.glob(f"{options.only}.csv*")):
         name, tables = path.name.split(".")[0], [Table.from_file(path, seed=s) for s in seeds]
@@ -119,14 +155,14 @@ def speed(options: argparse.Namespace) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("what", choices=["mistakes", "speed"])
+    parser.add_argument("what", choices=["mistakes", "kinds", "speed"])
     parser.add_argument("folder", type=Path, nargs="?", default=Path())
     parser.add_argument("--only", default="*", help="a pattern for the tables' names")
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--rounds", type=int, default=5000)
     options = parser.parse_args()
     torch.set_num_threads(1)
-    {"mistakes": mistakes, "speed": speed}[options.what](options)
+    {"mistakes": mistakes, "kinds": kinds, "speed": speed}[options.what](options)
 
 
 if __name__ == "__main__":
