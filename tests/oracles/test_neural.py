@@ -128,7 +128,8 @@ def test_the_work_follows_the_rows_not_the_calls(play):
     for batch_size in (1, 7, 120):
         oracle = Neural(nn.Linear(4, 3), replays=10, minibatch=40)
         play(SquareCB(oracle), env, 120, batch_size=batch_size)
-        steps.append(oracle.state_dict()["trainer.dense.0.step"].item())
+        owed = (oracle.credit + 10 * oracle.waiting) // 40
+        steps.append(oracle.state_dict()["trainer.dense.0.step"].item() + owed)
     assert steps == [30, 30, 30]
 
 

@@ -23,7 +23,7 @@ def test_neural_linear_is_ridge_on_the_current_last_layer(stream, tmp_path):
     action, oracle = torch.arange(303) % 3, NeuralLinear(Spec(2, 3), module := network())
     for rows in torch.arange(303).split(10):
         oracle.update(Context(x[rows]), action[rows], reward[rows])
-    assert 0 < oracle.network.waiting < 33
+    assert 270 < 303 - oracle.network.waiting < 303
     assert not torch.equal(module[0].weight, network()[0].weight)
     ridge, hidden = Ridge(Spec(5, 3), 1), Context(module[:2](x).detach())
     ridge.update(hidden, action, reward)

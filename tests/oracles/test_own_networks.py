@@ -1,6 +1,7 @@
 """What `Neural` makes of a module with no options: its loss, its rate, its weights and its head."""
 
 import copy
+from itertools import pairwise
 
 import pytest
 import torch
@@ -127,6 +128,38 @@ def test_the_features_of_two_towers_are_those_of_both(stream):
     found = Neural(module := Towers()).features(Context(x, features))
     users = module.user[:2](x).unsqueeze(1).expand(-1, 7, -1)
     torch.testing.assert_close(found, torch.cat([features, users], 2))
+
+
+def test_single_rows_are_learned_together_and_survive_saving(stream, tmp_path):
+    x, action = torch.randn(204, 2, generator=stream), torch.arange(204) % 2
+    reward, module = (x[:, 0] > 0).double(), nn.Linear(2, 2)
+    singly, together = (SquareCB(Neural(copy.deepcopy(module), replays=8)) for _ in range(2))
+    for agent in (singly, together):
+        agent.oracle.update(Context(x[:200]), action[:200], reward[:200])
+    for rows in torch.arange(200, 204).split(1):  # 2% of 200
+        torchcb.save(singly, tmp_path / "agent.pt")
+        singly = torchcb.load(tmp_path / "agent.pt", nn.Linear(2, 2))
+        singly.oracle.update(Context(x[rows]), action[rows], reward[rows])
+    before = together.oracle(Context(x))
+    together.oracle.update(Context(x[200:204]), action[200:204], reward[200:204])
+    torch.testing.assert_close(singly.oracle(Context(x)), together.oracle(Context(x)))
+    assert not torch.allclose(together.oracle(Context(x)), before)
+
+
+def test_a_late_action_is_found_whatever_the_rewards_offset():
+    def actions(offset):
+        with seeded(0):
+            agent, means = SquareCB(Neural(nn.Linear(2, 4))), torch.tensor([0.5, 0.6, 0.7, 0.9])
+            played = []
+            for start, stop in pairwise([0, *range(1, 1002, 25)]):
+                mask = torch.tensor([True, True, True, start >= 300])
+                decision = agent.act(torch.randn(stop - start, 2), mask=mask)
+                agent.learn(decision, offset + means[decision.action].bernoulli().double())
+                played.append(decision.action)
+        return torch.cat(played)
+
+    assert torch.equal(played := actions(1000), actions(0))
+    assert (played[700:] == 3).double().mean() > 0.7
 
 
 def test_an_mlp_can_have_the_head():

@@ -66,7 +66,7 @@ class Bonus(Float64):
 
     def add(self, decision: Decision, reward: Tensor, rewards: RewardScale) -> None:
         """Count (B,) rewards, which `rewards` has just taken."""
-        plays, queue = self._plays(decision, reward), self.queue
+        plays, queue = self._plays(decision, reward, rewards), self.queue
         if queue.shape[1:] != plays.shape[1:]:
             self.queue = queue = plays.new_zeros(MAX_WAITING, plays.shape[1])
             self.waiting = 0
@@ -87,15 +87,15 @@ class Bonus(Float64):
             return identities(context.action_features)
         return (context.action_tokens[..., :1] >> 16).double()
 
-    def _plays(self, decision: Decision, reward: Tensor) -> Tensor:
+    def _plays(self, decision: Decision, reward: Tensor, rewards: RewardScale) -> Tensor:
         """(B, n) each action's index, reward - prediction if that counts, and any features."""
         features, action = self._identities(decision.context), decision.action
         if self.exact and features is None:
             return action.unsqueeze(1)
         predictions = decision.extras.get("predictions")  # a log has none
         expected = reward if predictions is None else pick(predictions, action)
-        # Until two rewards differ, a prediction only shows where the oracle happened to start.
-        surprise = (reward - expected.maximum(self.lowest)).where(self.lowest.isfinite(), 0)
+        # An oracle's first predictions may be any distance from the rewards.
+        surprise = reward - expected.clamp(rewards.low - rewards.span, rewards.high + rewards.span)
         plays = torch.stack([action, surprise], 1)
         return plays if features is None else torch.cat([plays, pick(features, action)], 1)
 

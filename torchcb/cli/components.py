@@ -62,9 +62,7 @@ def class_name(role: str, name: Any) -> Any:
 
 def _mark_factory(name: Any) -> None:
     """jsonargparse takes a function for a class only if it is annotated to return one."""
-    with suppress(
-        ImportError, AttributeError, TypeError, ValueError
-    ):  # the parser says what is wrong
+    with suppress(ImportError, AttributeError, TypeError, ValueError):  # the parser reports these
         if "." in str(name) and isinstance(factory := pkgutil.resolve_name(name), FunctionType):
             factory.__annotations__.setdefault("return", oracles.Oracle)
 
@@ -122,12 +120,17 @@ def _check(name: str, value: Any, parser: ArgumentParser, chosen: dict[str, Any]
         for key in sorted(value.keys() - {"dict_kwargs"}):
             inner = name if key in ("class_path", "init_args") else f"{name}.{key}"
             _check(inner.removeprefix("config."), value[key], parser, chosen)
-    elif kinds and isinstance(cls := find_class(name, str(value)), type) and issubclass(cls, kinds):
-        chosen[name] = cls
-    elif kinds and isinstance(cls, FunctionType) and "return" in cls.__annotations__:
+    elif kinds and _makes(cls := find_class(name, str(value)), kinds):
         chosen[name] = cls
     elif _in_words(hint) and value not in (None, "null") and _read_as(hint, value) is None:
         raise ValueError(f"{name}: expected {_in_words(hint)}, got {value}")
+
+
+def _makes(maker: Any, kinds: Any) -> bool:
+    """Whether it is a class of these kinds, or a factory that the parser will take for one."""
+    if isinstance(maker, FunctionType):
+        return "return" in maker.__annotations__
+    return isinstance(maker, type) and issubclass(maker, kinds)
 
 
 def _type_of(name: str, parser: ArgumentParser, chosen: dict[str, Any]) -> Any:

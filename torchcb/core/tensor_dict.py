@@ -91,7 +91,7 @@ def is_structured(value: Any) -> bool:
 
 
 def identities(features: Any) -> Any:
-    """(B, K, ...) action features as one tensor. Of a dict, hashes of its integers if it has any."""
+    """(B, K, ...) action features as one tensor. Of a dict, hashes of any integers, or of all."""
     if not isinstance(features, TensorDict):
         return features
     ids = {name: part for name, part in features.items() if not part.is_floating_point()}

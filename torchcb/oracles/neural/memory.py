@@ -93,7 +93,7 @@ class Memory(Replay, Growing):
         return self._inputs(place), rows_of(self._stored(), place)
 
     def encode_inputs(self, runner: Runner, like: Parts, undo: ExitStack) -> None:
-        """Where rows `like` these hold frozen layers' outputs and its own do not, encode its own."""
+        """Encode its rows, if those `like` these hold frozen layers' outputs and they do not."""
         if self.count and any(map(is_output, like)) and not any(map(is_output, self.names())):
             stores = {name: part[: len(self)] for name, part in self._stored().items()}
             tiles = slices(len(self), runner.width + self.width // 16)

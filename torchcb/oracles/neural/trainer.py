@@ -36,6 +36,9 @@ class Trainer(Stateful):
     """
 
     module: nn.Module
+    choice: OptimizerChoice
+    scheduler: Scheduler | None
+    groups: Groups | None
     dense: Optimizer
 
     def __init__(
@@ -112,21 +115,21 @@ class Trainer(Stateful):
             grads = [grad.values() if grad.is_sparse else grad for grad in grads]
             share = (self.clip_norm / (nn.utils.get_total_norm(grads) + 1e-6)).clamp_max(1)
             torch._foreach_mul_(grads, share)
-        for table in touched if undo is not None else ():
-            slots = self.optimizers()[-1].state.get(table, {}).values()
-            for whole in (table, *(s for s in slots if isinstance(s, Tensor) and s.ndim)):
-                rows = table.grad.indices()[0]
-                undo.callback(whole.detach().index_copy_, 0, rows, whole.detach()[rows])  # type: ignore[union-attr]
+        if undo is not None:
+            self._remember_rows(undo, touched)
         if self.sparse is not None:
             self.sparse.step()
             _clear_gradients(tables)
         self.dense.step()
         _clear_gradients(parameters)
         for scheduler in self.schedulers:
-            scheduler.step(*[loss.item()] * isinstance(scheduler, ReduceLROnPlateau))
+            if isinstance(scheduler, ReduceLROnPlateau):
+                scheduler.step(loss.item())
+            else:
+                scheduler.step()
 
     def _remember(self, undo: ExitStack, tables: list[Tensor], parameters: list[Any]) -> None:
-        """Copy all that a step changes, but for tables and their moments: `_step` copies rows."""
+        """Copy all that a step changes, but for tables and their moments."""
         by_rows = {id(table) for table in tables}
         tensors = [p for p in parameters if p.requires_grad and id(p) not in by_rows]
         for optimizer in self.optimizers():
@@ -137,6 +140,14 @@ class Trainer(Stateful):
         keep_values(undo, [*tensors, *self.module.buffers()])
         for scheduler in self.schedulers:
             undo.callback(scheduler.load_state_dict, copy.deepcopy(scheduler.state_dict()))
+
+    def _remember_rows(self, undo: ExitStack, tables: list[Any]) -> None:
+        """Copy the rows that have a gradient, of these tables and of their moments."""
+        for table in tables:
+            slots = self.optimizers()[-1].state.get(table, {}).values()
+            rows = table.grad.indices()[0]
+            for whole in (table.detach(), *(s for s in slots if isinstance(s, Tensor) and s.ndim)):
+                undo.callback(whole.index_copy_, 0, rows, whole[rows])
 
     def _build(self) -> None:
         choice, parameters = self.choice, [*self.module.parameters()]
