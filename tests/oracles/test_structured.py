@@ -104,6 +104,48 @@ def test_actions_may_be_dicts_for_all_the_rounds_or_for_each(stream):
     assert agent.bonus.counts.played.count_nonzero() == 5  # by their ids, whatever their prices
 
 
+class Titles(nn.Module):
+    """It scores each action by its title's words, of which 0 is padding."""
+
+    def __init__(self):
+        super().__init__()
+        self.words = nn.Embedding(5, 1, padding_idx=0)
+        nn.init.zeros_(self.words.weight)
+
+    def forward(self, x, items):
+        assert (x["id"] >= BIG).all()
+        return self.words(items["title"]).sum((2, 3)) + 0 * x["dense"].sum(1, keepdim=True)
+
+
+def test_dicts_go_through_a_ledger_its_log_evaluation_and_a_warm_start(stream, tmp_path):
+    agent, made = SquareCB(Neural(Titles()), floor=0.1), []
+    with torchcb.Ledger(agent, window=1, folder=tmp_path) as ledger:
+        for now, (actions, length) in enumerate([(3, 2), (4, 1), (2, 3)] * 4):
+            x = {"id": BIG + torch.arange(10), "dense": torch.randn(10, 2, generator=stream)}
+            titles = torch.randint(1, 5, (10, actions, 1), generator=stream).repeat(1, 1, length)
+            ids, decision = ledger.act(x, {"title": titles}, now=now)
+            ledger.reward(ids, reward := titles[range(10), decision.action, 0] == 4, now=now)
+            made.append((decision, reward))
+    with torchcb.Ledger.load(tmp_path, Titles()) as ledger:
+        ledger.advance(now=20)
+        assert ledger.agent.learned == 120
+
+    log, (decision, reward) = torchcb.Log.from_file(tmp_path / "log.jsonl"), made[1]
+    read, given = log[10:20].context, decision.context
+    assert torch.equal(read.x["id"], given.x["id"])
+    assert torch.equal(read.x["dense"].float(), given.x["dense"])
+    assert torch.equal(read.action_features["title"][..., :1], given.action_features["title"])
+    assert not read.action_features["title"][..., 1:].any()
+    assert log.mask.sum(1)[:30:10].tolist() == [3, 4, 2]
+    assert len(torchcb.Log.from_decision(decision, reward).context.x) == 10
+
+    torchcb.warm_start(fresh := SquareCB(Neural(Titles())), log[:60])
+    assert fresh.oracle.module.words.weight.argmax() == 4
+    assert torchcb.evaluate(log[60:], fresh)["dr"].value > 0.4  # uniform play has 0.25
+    with pytest.raises(ValueError, match="has learned from some of these rows"):
+        torchcb.evaluate(log, ledger.agent)
+
+
 def test_a_module_gets_the_tokens_that_it_names(play):
     class Tokens(nn.Module):
         def __init__(self):

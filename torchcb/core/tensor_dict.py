@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchcb.core.checks import as_tensor
+from torchcb.core.checks import as_tensor, check_finite
 
 #: The parts of a context that may be one.
 STRUCTURED = ("x", "action_features")
@@ -88,6 +88,25 @@ class TensorDict:
 
 def is_structured(value: Any) -> bool:
     return isinstance(value, Mapping | TensorDict)
+
+
+def as_tensor_dict(features: Any, role: str = "features") -> TensorDict | None:
+    """A data set's dict of torch tensors, checked. None for anything else, or for plain columns."""
+    parts = [*features.values()] if is_structured(features) else []
+    if not all(isinstance(part, Tensor) for part in parts):
+        return None
+    if not (isinstance(features, TensorDict) or any(part.ndim > 1 for part in parts)):
+        return None
+    tensors = TensorDict.of(role, features, "cpu")
+    for name, part in tensors.items():
+        check_finite(f"{role}.{name}", part)
+    return tensors
+
+
+def numbers_in(part: Any, axes: int) -> int:
+    """How many numbers a tensor, a `TensorDict` or None has under each entry of its first axes."""
+    tensors = part.values() if is_structured(part) else [] if part is None else [part]
+    return sum(tensor.shape[axes:].numel() for tensor in tensors)
 
 
 def identities(features: Any) -> Any:

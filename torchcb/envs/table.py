@@ -13,7 +13,7 @@ from torchcb.core import Context, Spec, generator
 from torchcb.core.checks import check_count, check_finite, check_seed
 from torchcb.core.files import digest
 from torchcb.core.memory import check_memory
-from torchcb.core.tensor_dict import TensorDict, is_structured
+from torchcb.core.tensor_dict import TensorDict, as_tensor_dict, numbers_in
 from torchcb.data import Column, Features, Schema, as_columns, find, read_file, read_openml
 from torchcb.data.candidates import Candidates
 from torchcb.data.columns import (
@@ -101,7 +101,7 @@ class Table(Environment):
             else:
                 self._x = Candidates.under(schema, features, groups)
         else:
-            if tensors := _tensors(features):
+            if tensors := as_tensor_dict(features):
                 features = tensors
             elif is_named(features):
                 features, labels, categorical = _apart(features, labels, rewards, categorical)
@@ -125,7 +125,7 @@ class Table(Environment):
             self.spec = Spec(_shape(self._x), len(self.action_names), reward_range=bounds)
             self.checksum = digest(self._x, self._answers)
         elif isinstance(self._x, TensorDict):
-            size = sum(part[0].numel() for part in self._x.values())
+            size = numbers_in(self._x, 1)
             self.spec = Spec(size, len(self.action_names), reward_range=bounds, structured=True)
             self.checksum = digest(*self._x.values(), self._answers)
         else:
@@ -263,19 +263,6 @@ def _without(drop: Sequence[str], names: Collection[str]) -> list[str]:
     if len(dropped) == len(names):
         raise ValueError("drop: expected some columns to be left, got none")
     return [name for name in names if name not in dropped]
-
-
-def _tensors(features: Any) -> TensorDict | None:
-    """A dict of torch tensors is played as it is, unless they are all plain columns."""
-    parts = [*features.values()] if is_structured(features) else []
-    if not all(isinstance(part, torch.Tensor) for part in parts):
-        return None
-    if not (isinstance(features, TensorDict) or any(part.ndim > 1 for part in parts)):
-        return None
-    tensors = TensorDict.of("features", features, "cpu")
-    for name, part in tensors.items():
-        check_finite(f"features.{name}", part)
-    return tensors
 
 
 def _apart(

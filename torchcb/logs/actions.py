@@ -42,7 +42,7 @@ def read_actions(
         raise ValueError(f"column {played.name!r}: expected at most {MAX_ACTIONS:,} actions")
     action = torch.from_numpy(rename(played, names))
     for name, matrix in matrices.items():
-        check_shape(name, matrix, (rows, len(names), "d'")[: matrix.ndim])
+        check_shape(name, matrix, (rows, len(names), *["d'"] * (matrix.ndim - 2)))
     return names, action
 
 

@@ -5,11 +5,11 @@ from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, Self
 
 import numpy as np
-from torch import Tensor
 
 from torchcb.core import Requests
 from torchcb.core.checks import as_tensor, check_finite, check_shape
 from torchcb.core.records import Rows, take
+from torchcb.core.tensor_dict import as_tensor_dict
 from torchcb.data import Features, Schema, as_columns
 from torchcb.data.columns import as_array, as_list, counted, is_named
 from torchcb.data.encoders import Encoder
@@ -37,7 +37,7 @@ class Contexts:
     """The n rows of a log: an array, a table, raw requests, or nothing.
 
     Attributes:
-        x: The array.
+        x: The array, or a `TensorDict`.
         table: The table's features.
         aside: Its other columns, which an agent's schema or `Log.clustered` may yet ask for.
         hidden: The names of those that are in its raw rows, though a fitted schema lacks them:
@@ -48,7 +48,7 @@ class Contexts:
             encodes requests, a few at a time.
     """
 
-    x: Tensor | None = None
+    x: Any = None
     table: dict[str, np.ndarray] = field(default_factory=dict)
     aside: dict[str, np.ndarray] = field(default_factory=dict)
     hidden: tuple[str, ...] = ()
@@ -64,6 +64,10 @@ class Contexts:
             if len(raw) != rows:
                 raise ValueError(f"features: expected {counted(rows, 'row')}, got {len(raw)}")
             return cls(raw=raw)
+        if (tensors := as_tensor_dict(features)) is not None:
+            if len(tensors) != rows:
+                raise ValueError(f"features: expected {counted(rows, 'row')}, got {len(tensors)}")
+            return cls(tensors)
         if features is None or is_named(features):
             table = {} if features is None else as_columns(features)
             for name, cells in table.items():

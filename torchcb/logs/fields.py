@@ -137,7 +137,7 @@ def holds_lists(cells: np.ndarray) -> bool:
 def stack(name: str, cells: np.ndarray, ragged: bool = False) -> tuple[np.ndarray, np.ndarray]:
     """A column of lists as one array, and each list's length. `ragged` ones are padded with 0."""
     try:
-        rows = [_dense(cell) for cell in cells.tolist()]
+        rows = [dense(cell) for cell in cells.tolist()]
         given, lengths = [row for row in rows if len(row)], np.array(list(map(len, rows)))
         flat = np.concatenate(given) if given else np.empty(0)
         if flat.dtype.kind not in "biuf":
@@ -158,13 +158,13 @@ def listed(names: Sequence[str]) -> str:
     return ", ".join(names[:12]) + ", ..." * (len(names) > 12)
 
 
-def _dense(cell: np.ndarray | list | None) -> np.ndarray:
+def dense(cell: np.ndarray | list | None) -> np.ndarray:
     if type(cell) is np.ndarray and cell.dtype != object:
         return cell
     if isinstance(cell, np.ma.MaskedArray) and np.ma.is_masked(cell):
         raise ValueError
     array = np.asarray(() if cell is None else cell)
-    return np.stack(list(map(_dense, array))) if array.dtype == object and len(array) else array
+    return np.stack(list(map(dense, array))) if array.dtype == object and len(array) else array
 
 
 def _distinct(numbers: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

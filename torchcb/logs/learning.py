@@ -161,7 +161,8 @@ class CrossFit:
 
     Args:
         log: The rows. Those of one cluster share a fold.
-        build: Makes an oracle from a spec. By default, `Ridge`, or `Hashed` for tokens.
+        build: Makes an oracle from a spec. By default, `Ridge`, or `Hashed` for tokens. For dicts
+            of tensors there is no default, and it predicts the mean reward.
         seed: Fixes the folds.
     """
 
@@ -171,8 +172,9 @@ class CrossFit:
         self.mean = (log.reward if share is None else share * log.reward).mean().item()
         self.actions, spec = len(log.action_names), log.spec
         self.fold = _folds(log, generator(seed, "folds"))
+        folds = 0 if spec.structured and not build else FOLDS
         with seeded(seed, "cross-fit"):
-            self.oracles = [(build or _plain_model)(spec) for _ in range(FOLDS)]
+            self.oracles = [(build or _plain_model)(spec) for _ in range(folds)]
             step = -(-len(log) // HASHED_ROWS) if spec.tokens and not build else 1
             for rows, part in islice(log.tiles(), 0, None, step):
                 context = part.context

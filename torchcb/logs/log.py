@@ -19,6 +19,7 @@ from torchcb.core.checks import (
     check_shape,
 )
 from torchcb.core.records import Rows, take
+from torchcb.core.tensor_dict import TensorDict, as_tensor_dict, is_structured
 from torchcb.data import Column, Schema
 from torchcb.data.columns import among, as_array, as_list, counted
 from torchcb.data.encoders import Encoder, Model
@@ -46,7 +47,8 @@ class Log:
 
     Args:
         features: A data frame or a mapping of names to columns, which are encoded as a `Table`'s
-            are; or an (n, ...) array, which is x as it is; or a context's `requests`; or None.
+            are; or an (n, ...) array, or a `TensorDict`, which is x as it is; or a context's
+            `requests`; or None.
         action: (n,) the actions played, as names or numbers. For requests, places in their lists.
         reward: (n,) their rewards.
         propensity: (n,) the probabilities that they were played with. Evaluation needs them.
@@ -58,7 +60,7 @@ class Log:
         model: (n, K) or (K,) predicted rewards, from a model that never saw these rows.
         probs: (n, K) or (K,) the logger's whole distribution, which shows what it could not play.
         mask: (n, K) or (K,) True where an action was allowed.
-        action_features: (n, K, d') or (K, d').
+        action_features: (n, K, d') or (K, d'); or a dict of (n, K, ...) tensors.
         actions: K, or the actions' names in order. By default, whole numbers that start at 0 are
             indices, and may skip none. Anything else is a name, and names are sorted. A value that
             looks like a mistake, such as "Cat" among "cat", is refused unless it is listed here.
@@ -119,7 +121,7 @@ class Log:
         self.target = None if chosen else self._part("target", target, 1)
         self.model = self._part("model", model, 1)
         self.probs, self.mask = self._part("probs", probs, 1), self._part("mask", mask, 1)
-        self.action_features = self._part("action_features", action_features, 2)
+        self.action_features = self._action_features(action_features)
         self.digest: str | None = None
         self.contexts = contexts = Contexts.of(features, len(self))
 
@@ -310,6 +312,15 @@ class Log:
             least = torch.finfo(torch.float32).tiny
             check_range(name, part.double(), least, 1, "above 0 and at most 1")
         return part if axes else part.double()
+
+    def _action_features(self, value: Any) -> Any:
+        if not is_structured(value):
+            return self._part("action_features", value, 2)
+        tensors = as_tensor_dict(TensorDict.of("action_features", value, "cpu"), "action_features")
+        if tensors is None or tensors.ndim < 2 or len(tensors) != len(self):
+            expected = f"tensors of shape ({len(self)}, K, ...)"
+            raise ValueError(f"action_features: expected {expected}, got {tensors}")
+        return tensors
 
     def _check_play(self) -> None:
         if self.mask is not None and self.mask.dtype != torch.bool:

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from torchcb.core import Context, Requests, Spec
+from torchcb.core.tensor_dict import is_structured, numbers_in
 from torchcb.data import Schema, parse
 from torchcb.data.columns import factorise, read_numbers
 from torchcb.data.kinds import holds_lists, text_kind
@@ -104,6 +105,9 @@ def spec_of(log: "Log") -> Spec:
     schema, x = log.schema, log.contexts.x
     if schema and (schema.tokens or schema.candidates):
         return schema.spec()
+    if is_structured(x) or is_structured(log.action_features):
+        actions = len(log.action_names) if log.action_features is None else None
+        return Spec(numbers_in(x, 1), actions, numbers_in(log.action_features, 2), structured=True)
     shape = (schema.size if schema else 0,) if x is None else x.shape[1:]
     features = shape[0] if len(shape) == 1 else tuple(shape)
     if log.action_features is None:

@@ -13,6 +13,7 @@ from torchcb.data.schema import as_numbers
 from torchcb.logs import fields
 from torchcb.logs.clusters import as_clusters
 from torchcb.logs.fields import MATRICES
+from torchcb.logs.formats import structured
 from torchcb.logs.times import Times, as_times, is_timestamp, may_be_time
 from torchcb.serving import journal
 
@@ -66,7 +67,7 @@ class Roles:
         usual: dict[str, Any] = {}
         if journal.MARK in names:
             usual = {role: role for role in ("time", *MATRICES) if role in names}
-            usual["features"] = [name for name in names if name == "x"]
+            usual["features"] = [n for n in names if n == "x" or structured.is_tensor(n)]
         given: dict[str, Any] = {
             role: usual.get(role) if v is None else v for role, v in vars(self).items()
         }
@@ -122,7 +123,9 @@ def read(table: dict[str, np.ndarray], roles: Roles, options: dict[str, Any]) ->
     times, features, keep, aside = choose_features(table, roles, options)
     parts = _arguments(table, roles, actions)
     columns = {name: table[name] for name in features}
+    dicts = structured.take_dicts(columns) if encoded else {}
     parts["features"] = x = _features(columns, options.get("kinds"), encoded)
+    parts |= dicts
     lists = columns if isinstance(x, np.ndarray) and not encoded else {}
     hidden = *lists, *roles.clustering()
     return Source(options | {"keep": keep, "time": times} | parts, aside | lists, digest, hidden)
