@@ -36,5 +36,5 @@ def _padded(name: str, cells: np.ndarray) -> Tensor:
     check_memory(f"column {name!r}", f"rows padded to {shape}", math.prod(shape) * kind.itemsize)
     padded = np.zeros(shape, kind)
     for index, row in enumerate(rows):
-        padded[index, *map(slice, row.shape)] = row
+        padded[index : index + 1, *map(slice, row.shape)] = row
     return torch.from_numpy(padded)
