@@ -74,6 +74,8 @@ class BanditModule(LightningModule, Stateful):
 
     #: Whether anything writes checkpoints of it.
     checkpointed = False
+    #: What Lightning takes for its optimizer. A sweep plays steps with no Trainer, and has none.
+    _optimizer: AgentOptimizer | None = None
 
     def __init__(
         self,
@@ -175,7 +177,7 @@ class BanditModule(LightningModule, Stateful):
             step = self._play(rounds)
         except StopIteration as error:  # Lightning would skip the batch in silence
             raise RuntimeError("the agent or the environment raised StopIteration") from error
-        if self._optimizer.sources:
+        if self._optimizer and self._optimizer.sources:
             self._optimizer.refresh()
         return {"step": step} | ({"loss": torch.zeros(())} if self.automatic_optimization else {})
 
