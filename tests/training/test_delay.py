@@ -22,7 +22,7 @@ def test_the_agent_has_learned_exactly_the_rounds_that_are_old_enough(batch_size
         BanditModule(new_agent().to(device), ENV, 200, batch_size, delay),
         Ridge(ENV.spec, centre=False),
     )
-    module.counts_steps = False
+    module.automatic_optimization = False
     for rounds in module.stream:
         step = module.training_step(rounds)["step"]
         assert module.agent.learned == max(module.stream.position - delay, 0)

@@ -68,7 +68,7 @@ def _play(run: Run, problem: Part, agent: Part, device: str) -> np.ndarray:
     assert isinstance(agent.payload, bytes)
     player = build_agent(pickle.loads(agent.payload), env.spec, run.rounds, run.seed)
     module = BanditModule(player, env, run.rounds, run.batch_size, run.delay)
-    module.counts_steps = False
+    module.automatic_optimization = False
     player.to(device)
     points, due, started, totals = [], 0, time.perf_counter(), module.totals
     for rounds in module.stream:
