@@ -17,7 +17,7 @@ from torchcb.oracles.scales import RewardScale
 
 #: It is first fitted to this many rows, and again whenever they have grown by this share.
 FIRST, GROWTH = 8, 0.25
-#: It is fitted to at most this many of the latest rows, or this many half-lives of them.
+#: It is fitted to at most this many of the latest rows, from this many half-lives of rounds.
 WINDOW, HALF_LIVES = 8192, 2
 #: It looks at no more of a row's inputs than this.
 MAX_INPUTS = 3072
@@ -36,10 +36,11 @@ class Head(Stateful):
 
     due: float
     shape: list[float]  # the processes, the features and the inputs
+    reach: float | None  # it leaves out rows from this many rounds before the latest, or more
 
     def __init__(self, module: nn.Module, half_life: float | None) -> None:
         super().__init__()
-        self.window = WINDOW if half_life is None else min(WINDOW, int(HALF_LIVES * half_life))
+        self.reach = half_life and max(FIRST, HALF_LIVES * half_life)
         self.weights = Weights(module)
         self.stacking = Stacking(2, HEAD_START, 4 * (half_life or torch.inf))
         self.processes: Processes | None = None
@@ -76,7 +77,7 @@ class Head(Stateful):
 
     def rows_to_refit(self, count: int) -> int:
         """How many of the latest rows it is to be fitted to now, after `count` in all."""
-        return min(count, max(self.window, FIRST)) if count >= self.due else 0
+        return min(count, WINDOW) if count >= self.due else 0
 
     def refit(
         self, tiles: list[tuple[Description, Tensor, Tensor]], processes: int, count: int

@@ -84,6 +84,13 @@ class Memory(Replay, Growing):
             action, reward = (self.get(n).index_select(0, group) for n in ("action", "reward"))
             yield self._inputs(group), action, reward
 
+    def within(self, places: Tensor, reach: float | None) -> Tensor:
+        """Those of these places whose decisions came under `reach` rounds before the latest."""
+        if reach is None:
+            return places
+        rounds = self.get("round")[: len(self)]
+        return places[rounds.max() - rounds[places] < reach]
+
     def recent(self, count: int) -> Parts:
         return self._inputs(self.latest(count))
 

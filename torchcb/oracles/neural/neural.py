@@ -250,9 +250,10 @@ class Neural(BuiltInOracle):
 
     def _forecasts(self, count: int) -> list[Any]:
         """The latest rows' descriptions, actions, rewards and means, before they are learned."""
+        assert self.process is not None
         tiles = []
         with self._acting(self.replay.device):
-            for parts, action, reward in self._recalled(count):
+            for parts, action, reward in self._recalled(count, self.process.reach):
                 with self.average.applied():
                     own = self._means(self.runner.picked(parts, action))
                 tiles.append((self._describe(parts), action, reward, own))
@@ -308,12 +309,15 @@ class Neural(BuiltInOracle):
         keep_entries(undo, process.weights._buffers, vars(process.weights))
         process.weights.take(self.trainer.tables(), self.average)
         with self._acting(self.replay.device):
-            return [(self._describe(parts), *rest) for parts, *rest in self._recalled(count)]
+            tiles = self._recalled(count, process.reach)
+            return [(self._describe(parts), *rest) for parts, *rest in tiles]
 
-    def _recalled(self, count: int) -> Iterator[tuple[Parts, Tensor, Tensor]]:
-        """The latest rows' inputs, actions and rewards, in tiles."""
-        places, apart = self.replay.latest(count), self._minds_padding()
-        for tile in slices(len(places), self._row_width()):
+    def _recalled(
+        self, count: int, reach: float | None = None
+    ) -> Iterator[tuple[Parts, Tensor, Tensor]]:
+        """The latest rows' inputs, actions and rewards, in tiles, but for any beyond `reach`."""
+        places, apart = self.replay.within(self.replay.latest(count), reach), self._minds_padding()
+        for tile in slices(len(places), self._row_width()) if len(places) else ():
             yield from self.replay.batches(places[tile], apart)
 
     def _row_width(self) -> int:
