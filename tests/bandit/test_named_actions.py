@@ -79,6 +79,25 @@ def test_your_own_network_cannot_grow_and_says_so(play, unchanged):
         agent.act(rows(1), actions=["left", "new"])
 
 
+@pytest.mark.parametrize("build", [torchcb.Reduction, torchcb.PolicyEpsilonGreedy, torchcb.EXP4])
+def test_an_agent_whose_policies_would_change_refuses_a_new_name(build, play, unchanged):
+    agent = trained(build, play)
+    with unchanged(agent), pytest.raises(ValueError, match="'new' is new, and this"):
+        agent.act(rows(1), actions=["left", "new"])
+    agent.learn(agent.act(rows(2), actions=["right", "left"]), [0, 1])
+
+
+@pytest.mark.parametrize(
+    ("offer", "message"),
+    [(["left", "right", "new"], "floor: expected at most 1/3"), ([{"size": 1}], "expected a name")],
+)
+def test_a_refused_request_adds_no_name(offer, message, play, unchanged):
+    agent = trained(lambda spec: SquareCB(oracles.Ridge(spec), floor=0.4), play)
+    with unchanged(agent), pytest.raises(ValueError, match=message):
+        agent.act(rows(1), actions=offer)
+    assert agent.schema.actions == ["left", "right"]
+
+
 def test_an_agent_with_no_schema_knows_no_names():
     with pytest.raises(ValueError, match=r"use torchcb\.Bandit"):
         SquareCB(oracles.Ridge(torchcb.Spec(1, 2))).act({"a": 1}, actions=["x", "y"])

@@ -1,6 +1,5 @@
 """The interface of an agent, and the checking and sampling that all agents share."""
 
-from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import replace
 from threading import RLock
@@ -9,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchcb.agents.catalogue import CatalogueView, new_names, with_more_actions
+from torchcb.agents.catalogue import admitting, ask, needs_view
 from torchcb.agents.explanation import explanation
 from torchcb.agents.fences import Fences
 from torchcb.agents.sketch import RowSketch
@@ -56,6 +55,8 @@ class Agent(Stateful):
     needs_horizon = False
     #: Whether it plays product contexts, and overrides `decide` to do so.
     takes_products = False
+    #: Whether what it has learned still holds once it is rebuilt for more actions.
+    can_grow = False
     unsaved: tuple[str, ...] = ("schema", "mutex", "fences")
 
     seed: int
@@ -120,10 +121,9 @@ class Agent(Stateful):
         """
         with self._turn(), self._modes("act"):
             context = self.as_context(x, action_features, mask, choices, actions=actions)
-            if self._has_catalogue(context):
-                self._admit(context)
-                view = CatalogueView(context, self.schema)
-                decision = view.as_offered(self.decide(view.context))
+            if needs_view(self.schema, context):
+                with admitting(self, context) as view:
+                    decision = view.as_offered(self.decide(view.context))
             else:
                 decision = self.decide(context)
                 decision.catalogue = self.schema and self.schema.actions
@@ -142,9 +142,7 @@ class Agent(Stateful):
         """The (B, K) probabilities with which `act` would play. Changes no state."""
         with self._turn(), self._modes("act"):
             context = self.as_context(x, action_features, mask, choices, actions=actions)
-            return self._ask(context, lambda agent, own: {"probs": agent._floored_policy(own)})[
-                "probs"
-            ]
+            return ask(self, context, Agent.figures)["probability"]
 
     def explain(
         self, x: Any = None, action_features: Any = None, mask: Any = None, *, actions: Any = None
@@ -156,12 +154,13 @@ class Agent(Stateful):
         """
         with self._turn(), self._modes("act"):
             context = self.as_context(x, action_features, mask, actions=actions)
-            figures = self._ask(context, lambda agent, own: agent.figures(own))
+            figures = ask(self, context, lambda agent, own: agent.figures(own))
             return explanation(context, figures, self.schema)
 
     def figures(self, context: Context) -> dict[str, Tensor]:
         """The (B, K) tensors that `explain` reports, by name."""
-        return {"probability": self._floored_policy(context)}
+        probs = self._checked_probs(context, self.policy(context))
+        return {"probability": self.floored(context, probs)}
 
     def learn(self, decision: Decision, reward: Any) -> None:
         """Learn from the (B,) rewards of any earlier decision."""
@@ -173,17 +172,16 @@ class Agent(Stateful):
         propensity = "propensity", decision.propensity, least, 1, "a probability above 0"
         with self._turn(), self._modes("learn"):
             context, action, actions = decision.context, decision.action, decision.probs.shape[-1]
-            catalogue = self.schema and self.schema.actions
-            named = self._has_catalogue(context) or (decision.catalogue or catalogue) != catalogue
-            spec = self._any_actions() if named and catalogue else self.spec
+            named = needs_view(self.schema, context, decision.catalogue)
+            spec = self._any_actions() if named else self.spec
             reward = check_feedback(context, action, reward, spec, propensity, actions=actions)
-            if named and catalogue and reward.shape[0]:
-                self._admit(context, decision.catalogue)
-                decision = CatalogueView(context, self.schema, decision.catalogue).own(decision)
-            changed = reward.shape[0] > 0 and self._update_within_fences(decision, reward)
-            self.row_sketch.add(decision, reward)
-            self.learned += reward.shape[0]
-            self.updates += changed is not False
+            if not reward.shape[0]:
+                return
+            if named:
+                with admitting(self, context, decision.catalogue) as view:
+                    self._learn(view.own(decision), reward)
+            else:
+                self._learn(decision, reward)
 
     def reseed(self, seed: int) -> None:
         """Make other draws from here on, and keep all that was learned."""
@@ -210,6 +208,12 @@ class Agent(Stateful):
                 expected = f"at most 1/{most} for {most} actions"
                 raise ValueError(f"floor: expected {expected}, got {self.floor}")
         return with_floor(probs, self.floor, context.mask)
+
+    def _learn(self, decision: Decision, reward: Tensor) -> None:
+        changed = self._update_within_fences(decision, reward)
+        self.row_sketch.add(decision, reward)
+        self.learned += reward.shape[0]
+        self.updates += changed is not False
 
     def _update_within_fences(self, decision: Decision, reward: Tensor) -> bool | None:
         if (fences := self.fences) is None:
@@ -268,7 +272,8 @@ class Agent(Stateful):
         if given.get("choices") is not None and not self.takes_products:
             raise ValueError(f"choices: {type(self).__name__} cannot play a product context")
         context = build_context(given, self.rounds, self.device)
-        check_context(context, self._any_actions() if self._has_catalogue(context) else self.spec)
+        named = needs_view(self.schema, context)
+        check_context(context, self._any_actions() if named else self.spec)
         size, count = len(context), self.count_actions(context)
         if not size:
             raise ValueError("x: expected at least one row, got none")
@@ -297,36 +302,8 @@ class Agent(Stateful):
             refuse_several(x)
         return {"x": x}
 
-    def _has_catalogue(self, context: Context) -> bool:
-        """Whether the context names its actions, and the agent knows them by index."""
-        return context.requests is not None and bool(self.schema and self.schema.actions)
-
     def _any_actions(self) -> Spec | None:
         return self.spec and replace(self.spec, actions=None)
-
-    def _admit(self, context: Context, catalogue: list[str] | None = None) -> None:
-        """Take the names that are new into the catalogue."""
-        if new := new_names(context, self.schema, catalogue):
-            vars(self).update(vars(self._with(new)) | {"mutex": self.mutex})
-
-    def _with(self, names: list[str]) -> "Agent":
-        schema = replace(self.schema, actions=[*self.schema.actions, *names])
-        agent = with_more_actions(self, len(schema.actions), names[0]).to(self.device)
-        agent.schema = schema
-        return agent
-
-    def _ask(
-        self, context: Context, question: Callable[[Any, Context], dict[str, Tensor]]
-    ) -> dict[str, Tensor]:
-        """(B, K, ...) answers in the context's order of actions. A copy takes any new names."""
-        if not self._has_catalogue(context):
-            return question(self, context)
-        agent = self._with(new) if (new := new_names(context, self.schema)) else self
-        view = CatalogueView(context, agent.schema)
-        return {name: view.offered(part) for name, part in question(agent, view.context).items()}
-
-    def _floored_policy(self, context: Context) -> Tensor:
-        return self.floored(context, self._checked_probs(context, self.policy(context)))
 
     def __getstate__(self) -> dict[str, Any]:
         return super().__getstate__() | {"mutex": None}

@@ -18,6 +18,8 @@ class Uniform(Agent):
         seed: Fixes the draws of actions.
     """
 
+    can_grow = True
+
     def __init__(self, spec: Spec, floor: float = 0.0, seed: int = 0) -> None:
         require_scorable("Uniform", spec)
         super().__init__(spec, seed, floor)

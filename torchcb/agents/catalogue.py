@@ -1,23 +1,51 @@
 """Named actions, for an agent that knows its actions by their index in a catalogue."""
 
-import inspect
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
 import torch
-from torch import Tensor, nn
-from torch.optim import Optimizer
+from torch import Tensor
 
-from torchcb.core import Context, Decision, Spec, Stateful, pick
-from torchcb.core.requests import MAX_ACTIONS, Action, name_of
-from torchcb.oracles import Oracle
+from torchcb.agents.growth import with_more_actions
+from torchcb.core import Context, Decision, pick
+from torchcb.core.requests import Action, name_key, name_of
+
+Answers = dict[str, Tensor]
 
 
-def new_names(context: Context, schema: Any, catalogue: list[str] | None = None) -> list[str]:
-    """The names on offer that the schema lacks."""
-    known, offers = set(schema.actions), {id(o): o for o in _offers(context, catalogue)}
-    names = (name for offer in offers.values() for name in _names(offer))
-    return [name for name in dict.fromkeys(names) if name not in known]
+def needs_view(schema: Any, context: Context, catalogue: list[str] | None = None) -> bool:
+    """Whether the rounds name their own actions, or were played under another catalogue."""
+    if not (schema and schema.actions):
+        return False
+    return context.requests is not None or bool(catalogue and catalogue != schema.actions)
+
+
+@contextmanager
+def admitting(
+    agent: Any, context: Context, catalogue: list[str] | None = None
+) -> Iterator["CatalogueView"]:
+    """Take the new names into the agent's catalogue, unless what follows fails."""
+    if (grown := _knowing(agent, context, catalogue)) is agent:
+        yield CatalogueView(context, agent.schema, catalogue)
+        return
+    before = dict(vars(agent))
+    vars(agent).update(vars(grown) | {"mutex": agent.mutex})
+    try:
+        yield CatalogueView(context, agent.schema, catalogue)
+    except BaseException:
+        vars(agent).update(before)
+        raise
+
+
+def ask(agent: Any, context: Context, question: Callable[[Any, Context], Answers]) -> Answers:
+    """(B, K, ...) answers in the context's order of actions. A copy takes any new names."""
+    if not needs_view(agent.schema, context):
+        return question(agent, context)
+    agent = _knowing(agent, context, None)
+    view = CatalogueView(context, agent.schema)
+    return {name: view.offered(part) for name, part in question(agent, view.context).items()}
 
 
 class CatalogueView:
@@ -68,62 +96,20 @@ class CatalogueView:
         return values.new_zeros(len(values), self.size).scatter_add_(1, self.places, values)
 
 
-def with_more_actions(module: Any, actions: int, name: str) -> Any:
-    """A built-in agent like this one for more actions, with all that it has learned."""
-    if not (module._all_built_in and module.spec) or module.spec.action_features:
-        raise ValueError(_cannot_grow(module, name))
-    if actions > MAX_ACTIONS:
-        raise ValueError(f"actions: expected at most {MAX_ACTIONS:,} names; use torchcb.Bandit()")
-    with torch.inference_mode(False):
-        grown = _rebuilt(module, actions, name)
-        state, old = grown.state_dict(), module.state_dict()
-        optimizers = tuple(
-            f"{place}.{key}.".lstrip(".")
-            for place, part in module.named_modules()
-            for key, value in vars(part).items()
-            if isinstance(value, Optimizer)
-        )
-        for key, learned in old.items():
-            if key in state and _fits_within(learned, state[key]):
-                state[key] = state[key].to(learned, copy=True)
-                state[key][tuple(map(slice, learned.shape))] = learned
-            elif key in state or not key.startswith(optimizers):  # those start their moments anew
-                state[key] = learned
-        try:
-            grown.load_state_dict(state)
-        except ValueError as error:
-            raise ValueError(_cannot_grow(module, name)) from error
-    for part in grown.modules():
-        if isinstance(part, Oracle):
-            part.after_growth()
+def _knowing(agent: Any, context: Context, catalogue: list[str] | None) -> Any:
+    """The agent if it knows every name on offer, or else a copy that does."""
+    known, new = set(agent.schema.actions), {}
+    for offer in {id(offer): offer for offer in _offers(context, catalogue)}.values():
+        new |= {n: action for n, action in zip(_names(offer), offer, strict=True) if n not in known}
+    if not new:
+        return agent
+    for action in new.values():
+        if isinstance(action, dict) and not name_key(action):
+            raise ValueError(f"actions: expected a name under 'id' or 'name', got {action!r:.60}")
+    schema = replace(agent.schema, actions=[*agent.schema.actions, *new])
+    grown = with_more_actions(agent, len(schema.actions), next(iter(new))).to(agent.device)
+    grown.schema = schema
     return grown
-
-
-def _rebuilt(value: Any, actions: int, name: str) -> Any:
-    """As its constructor leaves it, with every spec within it changed."""
-    if isinstance(value, Spec):
-        return replace(value, actions=actions)
-    if type(value) in (list, tuple):
-        return type(value)(_rebuilt(part, actions, name) for part in value)
-    if isinstance(value, Stateful):
-        names = inspect.signature(type(value)).parameters
-        kept = {key: getattr(value, key) for key in names if hasattr(value, key)}
-        return type(value)(**{key: _rebuilt(part, actions, name) for key, part in kept.items()})
-    if isinstance(value, nn.Module):
-        raise ValueError(_cannot_grow(value, name))
-    return value
-
-
-def _fits_within(small: Tensor, large: Tensor) -> bool:
-    same_axes = small.ndim == large.ndim and small.shape != large.shape
-    return same_axes and all(a <= b for a, b in zip(small.shape, large.shape, strict=True))
-
-
-def _cannot_grow(module: nn.Module, name: str) -> str:
-    return (
-        f"actions: {name!r} is new, and this {type(module).__name__} has a fixed number of "
-        "actions; use one of torchcb's own oracles, or torchcb.Bandit()"
-    )
 
 
 def _offers(context: Context, catalogue: list[str] | None) -> list[list[Any]]:

@@ -25,6 +25,8 @@ class RegressionAgent(Agent):
         rewards: The range and the standard deviation of the rewards so far, as they were clipped.
     """
 
+    can_grow = True
+
     def __init__(
         self, oracle: Oracle, floor: float = 0.0, spec: Spec | None = None, seed: int = 0
     ) -> None:
