@@ -56,7 +56,8 @@ class Requests:
     def __getitem__(self, rows: Any) -> "Requests":
         if isinstance(rows, slice):
             return Requests(self.rows[rows], self.actions[rows])
-        chosen = torch.arange(len(self), device="cpu")[torch.as_tensor(rows).cpu()].tolist()
+        index = rows.cpu() if torch.is_tensor(rows) else rows
+        chosen = torch.arange(len(self), device="cpu")[index].tolist()
         return Requests([self.rows[i] for i in chosen], [self.actions[i] for i in chosen])
 
     def to(self, device: torch.device | str) -> Self:
@@ -112,7 +113,7 @@ def _unboxed(value: Any, place: str) -> Any:
     if hasattr(value, "tolist"):
         return value.tolist()
     if isinstance(value, Decimal):
-        return float(value)
+        return int(value) if value.as_tuple().exponent == 0 else float(value)  # a long id
     if hasattr(value, "hex") and hasattr(value, "urn"):  # a UUID
         return str(value)
     if isinstance(value, Enum):

@@ -1,7 +1,7 @@
 """Reading tables, and encoding their columns as features."""
 
 from torchcb.data.columns import Column, as_columns, find, parse
-from torchcb.data.encoding import Features
+from torchcb.data.features import Features
 from torchcb.data.reading import read_file, read_openml
 from torchcb.data.schema import Schema
 

@@ -10,7 +10,8 @@ from torchcb.core import Context
 from torchcb.data.columns import find_all, parse
 from torchcb.data.contexts import Side, assemble
 from torchcb.data.encoders import Encoder
-from torchcb.data.encoding import Features, Parsed, parse_features
+from torchcb.data.encoding import Parsed, parse_features
+from torchcb.data.features import Features
 from torchcb.data.groups import Groups
 from torchcb.data.kinds import FEW_CATEGORIES, check_kinds, count_recurring
 from torchcb.data.schema import Schema
@@ -70,6 +71,12 @@ class Candidates:
         """The table, encoded as a schema says."""
         if schema.candidates is None:
             raise ValueError("schema: expected that of a table of requests, got another")
+        own = {name: columns[name] for name in find_all(schema.columns, columns, "rows")}
+        for name in groups.split(own)[1]:
+            raise ValueError(
+                f"column {name!r}: expected one value in each request, as when the schema was "
+                "fitted, got several"
+            )
         firsts = {name: cells[groups.firsts] for name, cells in columns.items()}
         return cls(
             groups, Features.under(schema, firsts), Features.under(schema.candidates, columns)

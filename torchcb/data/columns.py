@@ -15,6 +15,7 @@ from torch import Tensor
 #: How people write a missing value, in any letter case; and a missing number.
 UNKNOWN = {"?", "#n/a", "n/a", "<na>", "na", "nan", "null", "\\n"}
 MISSING = UNKNOWN | {"", "-", "--", ".", "none"}
+TRUTHS = {"false": 0.0, "true": 1.0}
 #: A number with a decimal comma, separators, a currency, a percent sign or a short unit.
 NUMBER_LIKE = re.compile(r"[^\w<>]{0,3}\d[\d.,'\s]*([eE][-+]?\d+)?(\W{0,2}|\s[^\W\d]{1,3})")
 #: A plain number's sign, whole part and decimals, without the zeros that pad them.
@@ -99,17 +100,34 @@ def as_columns(table: Any, role: str = "features") -> dict[str, np.ndarray]:
     """The columns of a data frame, a mapping of names to arrays, or a 2-D array."""
     if is_named(table):
         names = table if isinstance(table, Mapping) else table.columns
-        return {str(name): as_array(table[name]) for name in names}
+        return {str(name): as_cells(table[name]) for name in names}
     cells = as_array(table)
     if cells.ndim != 2:
         raise ValueError(f"{role}: expected shape (rows, columns), got {cells.shape}")
     return {str(index): column for index, column in enumerate(cells.T)}
 
 
+def as_cells(values: Any) -> np.ndarray:
+    """One column, in which a list is one cell."""
+    if isinstance(values, list | tuple) and any_nested(values):
+        return np.fromiter(values, object, len(values))
+    return as_array(values)
+
+
+def any_nested(cells: Iterable[Any]) -> bool:
+    """Whether any of the cells is a list or a record."""
+    nested = list, tuple, set, dict, np.ndarray
+    return any(issubclass(kind, nested) for kind in set(map(type, cells)))
+
+
 def as_array(values: Any) -> np.ndarray:
     array = values.numpy(force=True) if isinstance(values, Tensor) else np.asanyarray(values)
     if array.dtype.kind == "M":  # in nanoseconds, its cells would be whole numbers
         return array.astype("datetime64[us]", copy=False)
+    # A data frame's column of whole numbers with gaps comes as floats, which round long ids.
+    foreign = hasattr(values, "to_list") and not isinstance(values.dtype, np.dtype)
+    if foreign and array.dtype == np.float64 and are_long(array).any():
+        return np.array(values.to_list(), dtype=object)
     # Among texts, NumPy would spell a missing value as the text "nan", and 1 as "1.0".
     mixed = array.dtype.kind == "U" and isinstance(values, list | tuple)
     return np.array(values, dtype=object) if mixed else array
@@ -176,7 +194,7 @@ def factorise(cells: Any) -> tuple[np.ndarray, list[Any]]:
 
 def _key(cell: Any) -> str:
     """As keys, True and 1 would be the same, two NaN would differ, and a list cannot be one."""
-    return repr(cell.tolist() if isinstance(cell, np.ndarray) else cell)
+    return repr(cell.tolist() if isinstance(cell, np.ndarray | Tensor) else cell)
 
 
 def read_numbers(cells: np.ndarray) -> np.ndarray | None:
@@ -233,6 +251,19 @@ def refuse_respellings(
         if doubtful and (first := spellings.setdefault(loose, text)) != text:
             advice = f"; if they do differ, {remedy}"
             column.refuse(column.values == index, f"the one spelling {first!r}", advice)
+
+
+def refuse_rounded_ids(name: str, cells: np.ndarray) -> None:
+    """Refuse ids that come as floats, if several of them may have become one."""
+    if cells.dtype.kind == "f":
+        column = parse(name, cells)
+        advice = "; give long ids as text"
+        column.refuse(are_long(column.values), "an id that float64 holds exactly", advice)
+
+
+def are_long(numbers: np.ndarray) -> np.ndarray:
+    """True where float64 cannot tell a whole number from the next."""
+    return np.abs(numbers) >= 2.0**53
 
 
 def refuse_formula_errors(column: Column) -> None:

@@ -145,8 +145,13 @@ def _row(row: dict[str, Any], kinds: dict[str, str]) -> tuple[Bag, str]:
     bag: list[tuple[int, float]] = []
     texts = []
     for column, cell in row.items():
+        if isinstance(cell, dict):
+            inner, text = _row({f"{column}.{key}": part for key, part in cell.items()}, kinds)
+            bag += inner
+            texts.append(text)
+            continue
         bag += bag_of(column, cell, kind := kinds.get(column))
-        if isinstance(cell, str | dict):
+        if isinstance(cell, str):
             texts.append(text_of(column, cell, kind))
     return bag, joined(texts)
 

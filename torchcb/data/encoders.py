@@ -33,7 +33,7 @@ class Encoder:
             raise ValueError(f"encoder: expected a model's name or a function, got {model!r:.60}")
         self.model = fspath(model) if isinstance(model, PathLike) else model
         self._cache: OrderedDict[str, Tensor] = OrderedDict()
-        self._mutex = Lock()
+        self._bytes, self._mutex = 0, Lock()
 
     @property
     def name(self) -> str | None:
@@ -48,12 +48,13 @@ class Encoder:
             cache, distinct = self._cache, list(dict.fromkeys(filter(None, texts)))
             if new := [text for text in distinct if text not in cache]:
                 cache.update(zip(new, map(torch.clone, self._encode(new)), strict=True))
+                self._bytes += sum(_size(text, cache[text]) for text in new)
             for text in distinct:
                 cache.move_to_end(text)
             nothing = torch.zeros_like(cache[distinct[0]])
             vectors = torch.stack([cache.get(text, nothing) for text in texts])
-            while len(cache) * (nothing.nbytes + CHARACTERS) > CACHE_BYTES:
-                cache.popitem(last=False)
+            while self._bytes > CACHE_BYTES:
+                self._bytes -= _size(*cache.popitem(last=False))
             return vectors
 
     def _encode(self, texts: list[str]) -> Tensor:
@@ -94,6 +95,11 @@ def ngrams(texts: list[str]) -> np.ndarray:
             places = owner[: len(last)][within] * DIMENSIONS + (bits >> 1) % DIMENSIONS
             sums += np.bincount(places, (bits & 1) * 2 - 1, len(sums))
     return (np.sign(sums) * np.sqrt(abs(sums))).reshape(len(texts), DIMENSIONS)
+
+
+def _size(text: str, vector: Tensor) -> int:
+    """The bytes of an entry in the cache. A tensor and its place there take about 1,000 more."""
+    return len(text) + vector.nbytes + 1000
 
 
 @lru_cache(2)

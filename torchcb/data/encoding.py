@@ -1,16 +1,12 @@
-"""Turn a table's columns into feature rows."""
+"""Decide how each of a table's columns is encoded."""
 
-import logging
-import re
 import warnings
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, field, replace
-from itertools import chain
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
-from torchcb.core import Context
 from torchcb.core.memory import check_memory
 from torchcb.data.columns import (
     Column,
@@ -20,9 +16,9 @@ from torchcb.data.columns import (
     read_numbers,
     refuse_near_numbers,
     refuse_respellings,
+    refuse_rounded_ids,
 )
-from torchcb.data.contexts import Side
-from torchcb.data.hashed import HashedColumn
+from torchcb.data.indices import all_differ, is_named_id, numbers_the_rows
 from torchcb.data.kinds import (
     FEW_CATEGORIES,
     check_kinds,
@@ -33,114 +29,10 @@ from torchcb.data.kinds import (
     is_too_varied,
     text_kind,
 )
-from torchcb.data.schema import Schema, as_numbers
+from torchcb.data.schema import as_numbers
 
-#: Means and deviations are summed over this many rows at a time, so the table is never copied.
-BLOCK_ROWS = 2**14
-#: In fewer rows than this, a real quantity may well run 1, 2, 3 and so on.
-COUNTER_ROWS = 20
-#: And in fewer than this, ages or years may run from any start up to the last of these.
-LONG_COUNTER_ROWS, LAST_YEAR = 100, 3000
 #: What programs write for a missing number, in a column that has no negative ones.
 SENTINELS = (-999, -9999, -99999)
-#: What programs call an index that they save; what people call an id; and a row's number.
-INDEX_NAME = re.compile(r"|column0|unnamed: ?0(\.\d+)?|__index_level_0__|\.\.\.1|row\.?names")
-ID_NAME = re.compile(
-    r"(.*[ _.-]|user|customer|client|session|order|record|row)?(id|uu?id|guid)|id[ _.].*"
-)
-NUMBER_NAME = re.compile(r"#|key|serial|row.?num(ber)?|(.*[ _.-])?(idx|index|row|n[or]\.?)")
-
-
-@dataclass(eq=False)
-class Features:
-    """A table's rows in the form of `Schema.compact` and `Schema.hashed`, expanded on demand."""
-
-    schema: Schema
-    numbers: np.ndarray
-    hot: np.ndarray
-    hashed: list[HashedColumn] = field(default_factory=list)
-
-    @classmethod
-    def under(cls, schema: Schema, rows: Any) -> "Features":
-        """Raw rows, encoded as a schema says."""
-        return cls(schema, *schema.compact(rows), schema.hashed(rows))
-
-    @classmethod
-    def fit(
-        cls,
-        numbers: np.ndarray,
-        texts: Sequence[Column] = (),
-        standardize: bool = True,
-        names: Sequence[str] = (),
-    ) -> "Features":
-        """Fit a schema to these rows.
-
-        Args:
-            numbers: (n, p) floats, with NaN where one is missing. It is not copied.
-            texts: Columns of categories.
-            standardize: Make each column of numbers a float32 z-score. A constant one is all 0.
-            names: The names of the columns of numbers. By default, their indices.
-        """
-        names = list(names or map(str, range(numbers.shape[1])))
-        with np.errstate(all="ignore"):
-            suspects = np.flatnonzero(~np.isfinite(np.ones(len(numbers), numbers.dtype) @ numbers))
-        for index in suspects.tolist():
-            column = Column(names[index], numbers[:, index])
-            column.refuse(np.isinf(column.values), "a finite number")
-        gaps = [index for index in suspects.tolist() if np.isnan(numbers[:, index]).any()]
-
-        mean, deviation = _scales(numbers, gaps)
-        categories = {column.name: column.categories or [] for column in texts}
-        schema = Schema(
-            names, mean.tolist(), deviation.tolist(), gaps, categories, bool(standardize)
-        )
-
-        first = numbers.shape[1] + len(gaps)
-        hot = np.empty((len(numbers), len(texts)), dtype=np.int32)
-        for index, column in enumerate(texts):
-            hot[:, index] = first + column.values
-            first += len(column.categories or ())
-        return cls(schema, numbers, hot)
-
-    @classmethod
-    def from_columns(
-        cls, parsed: "Parsed", standardize: bool = True, tokens: bool = False, **fields: Any
-    ) -> "Features":
-        """Encode what `parse_features` gave, with tokens if it needs them or if told to.
-
-        `fields` are the schema's.
-        """
-        tokens = tokens or bool(parsed.kinds)
-        columns, kinds = parsed.with_tokens() if tokens else (parsed.columns, {})
-        if kinds.get(name := fields.get("name") or "") == "id":  # the name's own token says that
-            del kinds[name]
-        numbers = [column for column in columns if column.categories is None]
-        texts = [column for column in columns if column.categories is not None]
-        matrix = side_by_side("features", [column.values for column in numbers], parsed.rows)
-        dense = cls.fit(matrix, texts, standardize, [column.name for column in numbers])
-        schema = replace(dense.schema, tokens=tokens, kinds=kinds, **fields)
-        return cls(schema, dense.numbers, dense.hot, schema.hashed(parsed.cells))
-
-    def __len__(self) -> int:
-        return len(self.numbers)
-
-    def __getitem__(self, rows: Any) -> "Features":
-        hashed = [column[rows] for column in self.hashed]
-        return Features(self.schema, self.numbers[rows], self.hot[rows], hashed)
-
-    def side(self, rows: np.ndarray, schema: Schema | None = None) -> Side:
-        """The encoding of the (B,) rows, by default with the scales that were fitted."""
-        numbers, hot = self.numbers.take(rows, axis=0), self.hot.take(rows, axis=0)
-        return (schema or self.schema).expand_all(numbers, hot, [c[rows] for c in self.hashed])
-
-    def context(self, rows: np.ndarray, schema: Schema | None = None) -> Context:
-        """The context in which the (B,) rows offer all the schema's actions."""
-        return (schema or self.schema).offering(self.side(rows, schema))
-
-    def arrays(self) -> list[np.ndarray]:
-        """All that it holds, for a checksum."""
-        hashed = [(c.codes, c.bags.tokens, c.bags.values) for c in self.hashed]
-        return [self.numbers, self.hot, *chain.from_iterable(hashed)]
 
 
 @dataclass(eq=False)
@@ -187,8 +79,8 @@ def parse_features(
 ) -> Parsed:
     """Parse each column. An empty one is left out, and so is an index or id that `keep` lacks."""
     given = dict.fromkeys(find_all(categorical, columns, "categorical"), "category")
-    given |= check_kinds(kinds, list(columns))
-    kept = {*find_all(keep, columns, "keep"), *check_kinds(kinds, list(columns))}
+    given |= (kinds := check_kinds(kinds, list(columns)))
+    kept = {*find_all(keep, columns, "keep"), *kinds}
     parsed = Parsed(columns, max(map(len, columns.values()), default=rows), fixed=given)
     for name, cells in columns.items():
         # Beside a column1, a column0 is the first feature of a table that had no header.
@@ -197,6 +89,8 @@ def parse_features(
         if isinstance(feature, Column):
             parsed.columns.append(feature)
         elif feature:
+            if feature == "id":
+                refuse_rounded_ids(name, cells)
             parsed.kinds[name] = feature
     return parsed
 
@@ -213,30 +107,32 @@ def _feature(
         return kind
     if holds_lists(cells):
         return "list"
-    words = re.sub("(?<=[a-z])(?=[A-Z])", " ", name).strip().casefold()
     numbers = read_numbers(cells)
-    is_id = ID_NAME.fullmatch(words) and not kept and not _has_fractions(numbers)
-    # Ids may be too long for float64, and may mix numbers with words.
-    column = parse(
-        name, cells, bool(kind or numbers is None or (is_id and cells.dtype.kind != "f"))
-    )
-    if column.missing().all() or (is_id and _all_differ(column)):
+    is_id = not kept and is_named_id(name, numbers)
+    if numbers is None or kind:
+        column = parse(name, cells, categorical=True)
+    else:
+        column = Column(name, numbers, cells=cells)
+    if column.missing().all():
         return None
-    if is_id and not kind:
+    if is_id:
+        ids = parse(name, cells, categorical=cells.dtype.kind != "f")  # too long for float64
+        if all_differ(ids):
+            return None
         # Two numbers, as in a 0/1 has_id, say no more than two categories would.
-        if numbers is not None and len(np.unique(column.values[~column.missing()])) > 2:
+        if column.categories is None and len(np.unique(ids.values[~column.missing()])) > 2:
             return "id"
-        column = column if numbers is None else Column(name, numbers, cells=cells)
     if column.categories is not None and not kind:
         if dates := date_kind(column):
             return dates
         if not (is_id and is_too_varied(column)) and text_kind(column) != "list":
             refuse_near_numbers(column)
-    is_index = bool(INDEX_NAME.fullmatch(words)) and not headless
-    if not kept and _numbers_the_rows(column, words, is_index):
+    if not kept and numbers_the_rows(column, headless):
         return None
     if is_too_varied(column):
-        if (found := "id" if kind else text_kind(column)) != "id" or not _all_differ(column):
+        if kind:
+            return "id"
+        if (found := text_kind(column)) != "id" or not all_differ(column):
             return found
         return "text" if has_words(column) else "id" if kept else None
     _warn_of_a_sentinel(column)
@@ -260,80 +156,6 @@ def side_by_side(role: str, columns: Sequence[np.ndarray], rows: int) -> np.ndar
     request = f"{rows:,} rows of {len(columns):,} columns"
     check_memory(role, request, 8 * rows * len(columns), "drop columns, or use a part of the rows")
     return np.stack(columns, axis=1) if columns else np.empty((rows, 0))
-
-
-def _scales(numbers: np.ndarray, gaps: list[int]) -> tuple[np.ndarray, np.ndarray]:
-    """Each column's mean and deviation, without the NaN that the columns `gaps` have."""
-
-    def total(less: np.ndarray | None = None) -> np.ndarray:
-        """The sum of each column; or of its squares, once `less` is taken from it."""
-        sums = np.zeros(numbers.shape[1])
-        for start in range(0, len(numbers), BLOCK_ROWS):
-            block = numbers[start : start + BLOCK_ROWS].astype(np.float64)
-            if less is not None:
-                np.square(np.subtract(block, less, out=block), out=block)
-            if gaps:
-                block[np.isnan(block)] = 0
-            sums += block.sum(0)
-        return sums
-
-    count = np.full(numbers.shape[1], len(numbers))
-    count[gaps] = [max(1, np.count_nonzero(~np.isnan(numbers[:, index]))) for index in gaps]
-    mean = total() / count
-    deviation = np.sqrt(total(less=mean) / count)
-    # Rounding leaves a constant column a deviation near 0, where it should have 1.
-    for index in np.flatnonzero(deviation <= 1e-6 * abs(mean)):
-        if not (high := np.fmax.reduce(numbers[:, index])) > np.fmin.reduce(numbers[:, index]):
-            mean[index], deviation[index] = np.nan_to_num(high), 1
-    return mean, deviation
-
-
-def _numbers_the_rows(column: Column, words: str, is_index: bool) -> bool:
-    """An index or an id gives the label away in a table that is sorted by label."""
-    named = INDEX_NAME.fullmatch(words) or NUMBER_NAME.fullmatch(words)
-    if _is_counter(column):
-        if not named:  # it may be a quantity, such as a year
-            logging.getLogger(__name__).warning(
-                "column %r counts the rows, so it is left out; to use it, list it in keep (--keep)",
-                column.name,
-            )
-        return True
-    if not named or _has_fractions(column.values):
-        return False
-    # An index starts again where frames were joined.
-    return (is_index and column.categories is None) or _all_differ(column)
-
-
-def _is_counter(column: Column) -> bool:
-    """Whether it counts the rows, up or down. A long one may skip rows that were deleted.
-
-    One whose numbers are too large for ages or years may count in any step.
-    """
-    if column.categories is not None:
-        return False
-    if len(values := column.values[~column.missing()]) < COUNTER_ROWS:
-        return False
-    rising = values if values[0] < values[-1] else values[::-1]
-    if not (np.diff(rising[:COUNTER_ROWS]) >= 1).all():  # most columns end here
-        return False
-    steps = np.diff(rising)
-    if not (steps >= 1).all() or _has_fractions(values):
-        return False
-    step = steps.min() if rising[-1] > LAST_YEAR else 1
-    if len(values) < LONG_COUNTER_ROWS:
-        blanks = len(column.values) - len(values)
-        even = rising[-1] - rising[0] <= step * (len(steps) + blanks)
-        return bool(even and (rising[0] in (0, 1) or rising[0] > LAST_YEAR))
-    return bool((steps == step).mean() > 0.5)
-
-
-def _has_fractions(numbers: np.ndarray | None) -> bool:
-    return numbers is not None and bool((numbers > np.floor(numbers)).any())
-
-
-def _all_differ(column: Column) -> bool:
-    values = np.sort(column.values[~column.missing()])
-    return bool((values[1:] != values[:-1]).all())
 
 
 def _warn_of_a_sentinel(column: Column) -> None:

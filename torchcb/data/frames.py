@@ -1,22 +1,27 @@
 """Find named columns in whatever form a caller gives rows."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import numpy as np
 
-from torchcb.data.columns import as_array, as_columns, find_all, is_named
+from torchcb.data.columns import any_nested, as_cells, as_columns, find_all, is_named
 
 #: The cells that NumPy reads as `as_numbers` does, and much faster.
 NUMBERS = {float, int, bool, type(None), np.float64, np.float32, np.int64}
 
 
-def named_columns(rows: Any, names: list[str]) -> tuple[int, list[Any]]:
-    """The number of rows, and the named columns: as tuples if they came row by row."""
+def named_columns(
+    rows: Any, names: list[str], lists: Collection[str] = ()
+) -> tuple[int, list[Any]]:
+    """The number of rows, and the named columns: as tuples if they came row by row.
+
+    In the columns `lists`, a cell may be a list.
+    """
     rows = _as_mapping(rows)
     if isinstance(rows, Mapping):
         rows = _needed(rows, names)
-        rows = [rows] if all(map(_is_cell, rows.values())) else rows
+        rows = [rows] if _is_one_row(rows, names, lists) else rows
     if isinstance(rows, list | tuple):
         records = list(map(_as_mapping, rows))
         if all(isinstance(row, Mapping) for row in records):
@@ -48,8 +53,20 @@ def _needed(rows: Mapping[Any, Any], names: list[str]) -> Mapping[Any, Any]:
     return {key: rows[key] for key in keys} or rows
 
 
+def _is_one_row(rows: Mapping[Any, Any], names: list[str], lists: Collection[str]) -> bool:
+    """Where every column holds lists, an array or a list of lists is a whole column."""
+    if not lists:
+        return all(map(_is_cell, rows.values()))
+    if others := [v for name, v in zip(names, rows.values(), strict=True) if name not in lists]:
+        return all(map(_is_cell, others))
+    return not any(
+        any_nested(value) if isinstance(value, list | tuple) else not _is_cell(value)
+        for value in rows.values()
+    )
+
+
 def _is_cell(value: Any) -> bool:
-    return type(value) in NUMBERS or as_array(value).ndim == 0
+    return type(value) in NUMBERS or as_cells(value).ndim == 0
 
 
 def _cells(row: Mapping[Any, Any], names: list[str], number: int) -> list[Any]:

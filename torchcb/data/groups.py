@@ -7,7 +7,7 @@ from typing import Self
 import numpy as np
 
 from torchcb.core.requests import MAX_ACTIONS, NAME_KEYS
-from torchcb.data.columns import Column, factorise, parse
+from torchcb.data.columns import Column, factorise, parse, refuse_rounded_ids
 
 
 @dataclass(eq=False)
@@ -29,6 +29,7 @@ class Groups:
     @classmethod
     def of(cls, name: str, cells: np.ndarray) -> Self:
         """Rows with the same cell in this column are one request, wherever they stand."""
+        refuse_rounded_ids(name, cells)
         column = parse(name, cells, categorical=True)
         column.refuse(column.missing(), "the request that the row belongs to")
         sizes = np.bincount(column.values)

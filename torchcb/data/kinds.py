@@ -6,7 +6,7 @@ from itertools import islice, product
 
 import numpy as np
 
-from torchcb.data.columns import DATE, MISSING, Column, find
+from torchcb.data.columns import DATE, MISSING, Column, any_nested, find
 from torchcb.data.tokens import KINDS, SENTENCE, kind_of, read_date
 
 #: The most values that are one-hot encoded, in a table without tokens and in one with them.
@@ -43,10 +43,7 @@ def check_kinds(kinds: Mapping[str, str] | None, names: list[str] | None) -> dic
 
 
 def holds_lists(cells: np.ndarray) -> bool:
-    nested = list, tuple, set, dict, np.ndarray
-    return cells.dtype == object and any(
-        issubclass(k, nested) for k in set(map(type, cells.tolist()))
-    )
+    return cells.dtype == object and any_nested(cells.tolist())
 
 
 def date_kind(column: Column) -> str | None:

@@ -25,6 +25,8 @@ JSON: dict[str, Any] = {
     "timestamp_format": "iso",
     "hive_partitioning": False,
 }
+#: Ids in JSON that would lose their letter case, or their last digits.
+AS_WRITTEN = {"UUID": "VARCHAR", "UUID[]": "VARCHAR[]", "HUGEINT": "VARCHAR"}
 
 
 def read_file(
@@ -114,7 +116,7 @@ def _json_table(database: Any, path: Path) -> Any:
     compression = "gzip" if is_gzipped(path) else "uncompressed"
     read = partial(database.read_json, literal(path), compression=compression, **JSON)
     found = read()  # every use of this one would go through the whole file for its types
-    return read(columns=_kinds(found))
+    return read(columns={name: AS_WRITTEN.get(kind, kind) for name, kind in _kinds(found).items()})
 
 
 def _kinds(table: Any) -> dict[str, str]:

@@ -3,7 +3,7 @@
 import hashlib
 import json
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
 from typing import Any, Self
@@ -14,29 +14,21 @@ from torch import Tensor
 
 from torchcb.core import Context, Requests, Spec
 from torchcb.core.memory import check_memory
-from torchcb.core.tokens import FIELDS, number_token, token
 from torchcb.data.columns import (
+    TRUTHS,
     Column,
     as_array,
+    as_cells,
     parse,
     read_number,
     read_numbers,
     spelling,
 )
-from torchcb.data.contexts import (
-    CONTENT,
-    Side,
-    assemble,
-    columns_of_tokens,
-    encode_requests,
-    open_actions,
-)
+from torchcb.data.contexts import Side, assemble, columns_of_tokens, encode_requests, open_actions
 from torchcb.data.encoders import Encoder, Model
 from torchcb.data.frames import NUMBERS, named_columns
-from torchcb.data.hashed import HashedColumn
-from torchcb.data.tokens import joined
+from torchcb.data.hashed import HashedColumn, tokens_of
 
-TRUTHS = {"false": 0.0, "true": 1.0}
 #: The fields that are stored, and count in the digest, only where they are in use.
 OPTIONAL = ("tokens", "kinds", "open", "candidates", "name", "encoder")
 
@@ -93,24 +85,24 @@ class Schema:
 
     def plain(self) -> dict[str, Any]:
         """The fields as plain data. A user's own encoder is {"own": its name}."""
-        parts = {part.name: getattr(self, part.name) for part in fields(self)}
-        name = self.encoder.name
+        parts, name = self.__getstate__(), self.encoder.name
         parts["encoder"] = {"own": name} if callable(self.encoder.model) else name
         parts["candidates"] = self.candidates and self.candidates.plain()
         return {
             name: part for name, part in parts.items() if part or part == "" or name not in OPTIONAL
         }
 
+    def __getstate__(self) -> dict[str, Any]:
+        """Without what is cached, so that a sweep knows a table again once it has been played."""
+        return {part.name: getattr(self, part.name) for part in fields(self)}
+
     def __repr__(self) -> str:
         return f"Schema(columns={self.columns}, actions={self.actions})"
 
     @property
     def columns(self) -> list[str]:
-        return list(
-            dict.fromkeys(
-                [*filter(None, [self.name]), *self.numbers, *self.categories, *self.kinds]
-            )
-        )
+        naming = [self.name] if self.name else []
+        return list(dict.fromkeys([*naming, *self.numbers, *self.categories, *self.kinds]))
 
     @cached_property
     def size(self) -> int:
@@ -132,7 +124,7 @@ class Schema:
         """
         if self.tokens:
             raise ValueError("rows: some columns become tokens, so pass the rows themselves to act")
-        return self.expand(*self.compact(rows))
+        return self.expand(*self.compact(rows)[:2])
 
     def spec(self, reward_range: tuple[float, float] | None = None) -> Spec:
         """The shape of its contexts."""
@@ -164,35 +156,12 @@ class Schema:
 
     def side(self, rows: Any) -> Side:
         """The features, tokens and texts of raw rows."""
-        return self.expand_all(*self.compact(rows), self.hashed(rows))
-
-    def hashed(self, rows: Any) -> list[HashedColumn]:
-        """The columns that become tokens, with the one that names a candidate first."""
-        kinds = ([(self.name, "name")] if self.name and self.tokens else []) + list(
-            self.kinds.items()
-        )
-        columns = named_columns(rows, [name for name, _ in kinds])[1] if kinds else []
-        return [HashedColumn.of(n, c, kind) for (n, kind), c in zip(kinds, columns, strict=True)]
+        return self.expand_all(*self.compact(rows))
 
     def expand_all(self, numbers: np.ndarray, hot: np.ndarray, hashed: list[HashedColumn]) -> Side:
         """`expand`, with the tokens and the texts of the same rows."""
-        if not self.tokens:
-            return Side(self.expand(numbers, hot) if self.size else None)
-        given = ~np.isnan(numbers)
-        ids = np.array(list(map(number_token, self.numbers)), np.int64) * given
-        bags = [*(c.bags.take(c.codes) for c in hashed), (ids, np.where(given, numbers, 0))]
-        tokens, values = (np.concatenate(part, 1) for part in zip(*bags, strict=True))
-        if self.name == "":  # a candidate that has no name is known by all its tokens
-            whole = (tokens + values.view(np.int64) * 31).sum(1, keepdims=True) * 0x2545F4914F6CDD1D
-            tokens = np.hstack([whole >> 16 << 16 | token(CONTENT, "") & FIELDS - 1, tokens])
-            values = np.pad(values, ((0, 0), (1, 0)), constant_values=1)
-        texts = [column.texts[column.codes] for column in hashed if column.texts is not None]
-        return Side(
-            self.expand(numbers, hot) if self.size else None,
-            torch.from_numpy(tokens),
-            torch.from_numpy(values),
-            list(map(joined, zip(*texts, strict=True))),
-        )
+        side = tokens_of(hashed, self.numbers, numbers, self.name == "") if self.tokens else Side()
+        return side._replace(x=self.expand(numbers, hot) if self.size else None)
 
     def feature_columns(self) -> list[str]:
         """The column that each feature of x comes from."""
@@ -208,16 +177,18 @@ class Schema:
         indices = as_array(action).reshape(-1).tolist()
         return [self.actions[index] if self.actions else str(index) for index in indices]
 
-    def compact(self, rows: Any) -> tuple[np.ndarray, np.ndarray]:
-        """(B, p) numbers, and (B, q) the index of the feature that each text turns on.
+    def compact(self, rows: Any) -> tuple[np.ndarray, np.ndarray, list[HashedColumn]]:
+        """(B, p) numbers; (B, q) the index of the feature that each text turns on; and `hashed`.
 
         For an unseen category that is ~i, where i is the first feature of its column.
         """
-        size, columns = named_columns(rows, [*self.numbers, *self.categories] or self.columns)
-        numbers = np.ascontiguousarray(self._numbers(columns[: len(self.numbers)], size).T)
+        lists = [name for name, kind in self.kinds.items() if kind == "list"]
+        size, found = named_columns(rows, names := self.columns, lists)
+        columns = dict(zip(names, found, strict=True))
+        numbers = np.ascontiguousarray(self._numbers([columns[n] for n in self.numbers], size).T)
         hot = np.empty((size, len(self.categories)), dtype=np.int32)
         for index, (name, (first, known)) in enumerate(self._places.items()):
-            cells = as_array(columns[len(self.numbers) + index])
+            cells = as_cells(columns[name])
             column = parse(name, cells, categorical=True)
             if cells.dtype.kind == "f" and (twins := self._twins[name]):
                 advice = "; give the column as text, or list it as categorical"
@@ -225,7 +196,12 @@ class Schema:
             texts = column.categories or ()
             places = [known.get(text, known.get(spelling(text), ~first)) for text in texts]
             hot[:, index] = np.array(places, dtype=np.int32)[column.values]
-        return numbers, hot
+        return numbers, hot, self.hashed(columns)
+
+    def hashed(self, columns: Mapping[str, Any]) -> list[HashedColumn]:
+        """Those of the columns that become tokens, with the one that names a candidate first."""
+        naming = [(self.name, "name")] if self.name and self.tokens else []
+        return [HashedColumn.of(n, columns[n], kind) for n, kind in (*naming, *self.kinds.items())]
 
     def expand(self, numbers: np.ndarray, hot: np.ndarray) -> Tensor:
         """The features of rows in the form that `compact` gives. It overwrites `numbers`."""
@@ -253,7 +229,7 @@ class Schema:
         read = [
             cells
             if isinstance(cells, tuple) and NUMBERS.issuperset(map(type, cells))
-            else as_numbers(name, as_array(cells), required=False)
+            else as_numbers(name, as_cells(cells), required=False)
             for name, cells in zip(self.numbers, columns, strict=True)
         ]
         numbers = np.array(read, dtype=np.float64).reshape(len(read), size)

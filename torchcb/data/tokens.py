@@ -3,8 +3,9 @@
 import math
 import re
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
-from datetime import datetime
+from datetime import datetime, time
 from functools import lru_cache
 from itertools import chain
 from typing import Any, Self
@@ -13,7 +14,7 @@ import numpy as np
 
 from torchcb.core.memory import check_memory
 from torchcb.core.tokens import number_token, token
-from torchcb.data.columns import as_text, read_number
+from torchcb.data.columns import MISSING, TRUTHS, as_text, read_number
 
 #: Tokens, each with its weight.
 Bag = Sequence[tuple[int, float]]
@@ -30,7 +31,6 @@ TEXT_NAME = re.compile(
     r"(.*[ _.-])?(text|query|prompt|message|question|title|subject|description|body|comment)", re.I
 )
 DATE_PARTS = ("weekday", "weekend", "month", "year", "day", "hour", "quarter of the day")
-MIDNIGHT = re.compile(r"[T ]00:00:00(\.0+)?$")
 ISO_DATE = re.compile(r"\d{4}-\d\d-\d\d([T ]\d\d:\d\d.*)?")
 
 
@@ -82,14 +82,13 @@ def kind_of(column: str, text: str) -> str:
 
 
 def read_date(text: str, kind: str = "date") -> datetime | None:
-    """A date in ISO 8601, or in the `strptime` format that follows a colon in the kind."""
-    try:
+    """A date in the `strptime` format that follows a colon in the kind, or else in ISO 8601."""
+    if format := kind.partition(":")[2]:
+        with suppress(ValueError):
+            return datetime.strptime(text, format)
+    with suppress(ValueError):
         return datetime.fromisoformat(text)
-    except ValueError:
-        try:
-            return datetime.strptime(text, kind.partition(":")[2])
-        except ValueError:
-            return None
+    return None
 
 
 def _of_value(column: str, cell: str | float, kind: str | None) -> Bag:
@@ -100,7 +99,7 @@ def _of_value(column: str, cell: str | float, kind: str | None) -> Bag:
     whole = token(column, text), 1.0
     match kind or kind_of(column, text):
         case "number":
-            number = read_number(text)
+            number = TRUTHS.get(text, read_number(text))
             if number is None or abs(number) > 1e50:
                 raise ValueError(f"column {column!r}: expected a number, got {cell!r:.40}")
             pair = () if math.isnan(number) else ((number_token(column), number),)
@@ -113,8 +112,9 @@ def _of_value(column: str, cell: str | float, kind: str | None) -> Bag:
             return _shared(column, WORD.findall(text.casefold())[:MAX_WORDS])
         case found if found.startswith("date"):
             if date := read_date(text, found):
-                # A data frame gives a plain date as its midnight.
-                return _of_date(column, date, timed=":" in text and not MIDNIGHT.search(text))
+                return _of_date(column, date)
+            if text.casefold() in MISSING:
+                return ()
             if kind:
                 raise ValueError(f"column {column!r}: expected a date, got {cell!r:.40}")
     return (whole,)
@@ -123,9 +123,10 @@ def _of_value(column: str, cell: str | float, kind: str | None) -> Bag:
 _of_short_value = lru_cache(2**16, typed=True)(_of_value)
 
 
-def _of_date(column: str, date: datetime, timed: bool) -> Bag:
+def _of_date(column: str, date: datetime) -> Bag:
     """The parts are those that were written, in whatever time zone that was."""
     parts = date.weekday(), date.weekday() > 4, date.month, date.year, date.toordinal()
+    timed = date.time() != time.min  # a data frame gives a plain date as its midnight
     named = zip(DATE_PARTS, (*parts, date.hour, date.hour // 6) if timed else parts, strict=False)
     return [(token(f"{column}.{name}", str(part)), 1.0) for name, part in named]
 

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from torchcb.data import Column, as_columns, find, parse
-from torchcb.data.columns import as_array, counted, is_named, refuse_formula_errors
+from torchcb.data.columns import are_long, as_array, counted, is_named, refuse_formula_errors
 from torchcb.data.encoding import side_by_side
 from torchcb.data.groups import Groups
 from torchcb.data.schema import as_numbers
@@ -19,7 +19,7 @@ COMMON_CLASS = 20
 def parse_labels(name: str, cells: np.ndarray, categorical: bool = False) -> Column:
     """Labels that float64 cannot tell apart are read as text: long ids, or 1.1 and 1.10."""
     column = parse(name, cells, categorical)
-    long = np.abs(column.values) >= 2**53
+    long = are_long(column.values)
     if cells.dtype.kind == "f":
         column.refuse(long, "a label that float64 holds exactly", "; give long ids as text")
     if column.categories is not None or (cells.dtype.kind in "biuf" and not long.any()):

@@ -86,6 +86,8 @@ class Table(Environment):
         self.seed = check_seed(seed)
         if schema is not None and schema.open:
             raise ValueError("schema: a Bandit needs no Table; give it the rows, or a Log of them")
+        if schema is not None and encoder is not None and Encoder(encoder) != schema.encoder:
+            raise ValueError("encoder: expected it or a schema, which has its own, got both")
         options = {
             "keep": keep,
             "kinds": kinds,
@@ -137,10 +139,10 @@ class Table(Environment):
             if schema is None and is_named(features):
                 used = {*self.schema.columns, *(self.schema.candidates or self.schema).columns}
                 self.left_out = [name for name in features if name not in used]
-        if encoder is not None:
-            if not (self.schema and "text" in self.schema.kinds.values()):
-                raise ValueError("encoder: expected a column of text; name one in kinds (--kinds)")
-            self.checksum += f" {Encoder(encoder).name}"
+        if encoder is not None and not (self.schema and "text" in self.schema.kinds.values()):
+            raise ValueError("encoder: expected a column of text; name one in kinds (--kinds)")
+        if self.schema and self.schema.encoder.name:
+            self.checksum += f" {self.schema.encoder.name}"
         self.length = len(self._x) * passes
         self._shuffle: tuple[int, np.ndarray] | None = None
 

@@ -99,7 +99,7 @@ class BanditModule(LightningModule, Stateful):
         self._earlier_rounds, self.earlier_updates = agent.rounds, agent.updates
         if horizon and (total := self.stream.rounds) > horizon:
             raise ValueError(f"rounds: expected at most the horizon, {horizon}, got {total}")
-        if agent.learned and agent.schema and env.schema:
+        if agent.schema and env.schema and (agent.learned or agent.schema.open):
             _refuse_other_layout(agent.schema, env.schema)
         agent.schema = env.schema or agent.schema
 
@@ -228,18 +228,19 @@ class BanditModule(LightningModule, Stateful):
 
 def _refuse_other_layout(learned: Schema, given: Schema) -> None:
     """Each table fits its own encoding, and what an agent has learned holds only under one."""
-    for name in (
-        "numbers",
-        "gaps",
-        "categories",
-        "standardize",
-        "actions",
-        "mean",
-        "deviation",
-        "kinds",
-    ):
-        then, now = (repr(getattr(schema, name)) for schema in (learned, given))
-        if learned.columns and then != now:
+    if learned.open and learned != given:
+        raise ValueError(
+            "env: a Bandit encodes raw rows itself, and this environment encodes them otherwise; "
+            "train SquareCB(oracles.default(env.spec)) on it, or give the Bandit the rows"
+        )
+    if not (learned.columns or learned.candidates):
+        return
+    if learned.candidates and given.candidates:
+        _refuse_other_layout(learned.candidates, given.candidates)
+    before, after = learned.plain(), given.plain()
+    first = "numbers", "gaps", "categories", "standardize", "actions"  # others follow from these
+    for name in (*first, *before, *after):
+        if (then := repr(before.get(name))) != (now := repr(after.get(name))):
             raise ValueError(
                 f"env: expected the encoding that the agent learned under, with {name} {then:.80}, "
                 f"got {now:.80}; make the Table with schema=agent.schema"
