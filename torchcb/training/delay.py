@@ -1,7 +1,8 @@
 """Rewards that reach the agent some rounds after their decisions."""
 
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from itertools import groupby
 from typing import Any
 
@@ -11,6 +12,7 @@ from torch import Tensor
 from torchcb.agents import Agent
 from torchcb.core import Decision
 from torchcb.core.checks import check_count
+from torchcb.core.records import is_shared
 from torchcb.serving.pending import from_columns, to_columns
 
 Columns = dict[str, Tensor]
@@ -31,12 +33,12 @@ class Delay:
             return
         self.waiting.append(to_columns(decision) | {"reward": reward})
         self.count += len(reward)
-        for joined in _joined(self._due(), agent.device):
+        for joined in _joined(self._due(), partial(_cat, device=agent.device)):
             reward = joined.pop("reward")
             agent.learn(from_columns(joined), reward)
 
     def state_dict(self) -> dict[str, Any]:
-        return {"waiting": list(_joined(self.waiting, "cpu"))}  # a file pays for each tensor
+        return {"waiting": list(_joined(self.waiting, _stored))}  # a file pays for each tensor
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.waiting = deque(state["waiting"])
@@ -53,8 +55,20 @@ class Delay:
         return due
 
 
-def _joined(parts: Iterable[Columns], device: torch.device | str) -> Iterator[Columns]:
+def _joined(parts: Iterable[Columns], join: Callable[[list[Tensor]], Tensor]) -> Iterator[Columns]:
     """Each run of parts with the same shapes, as one."""
     for _, alike in groupby(parts, lambda part: {name: c.shape[1:] for name, c in part.items()}):
         run = list(alike)
-        yield {name: torch.cat([part[name].to(device) for part in run]) for name in run[0]}
+        yield {name: join([part[name] for part in run]) for name in run[0]}
+
+
+def _cat(parts: list[Tensor], device: torch.device | str) -> Tensor:
+    return torch.cat([part.to(device) for part in parts])
+
+
+def _stored(parts: list[Tensor]) -> Tensor:
+    """What all the rounds share, such as the vectors of the actions' names, is stored once."""
+    first = parts[0][:1]
+    if all(is_shared(part) and part[:1].equal(first) for part in parts):
+        return first.to("cpu", copy=True).expand(sum(map(len, parts)), *first.shape[1:])
+    return _cat(parts, "cpu")
