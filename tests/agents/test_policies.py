@@ -174,3 +174,11 @@ def test_ascent_survives_a_tiny_propensity(stream):
     decision.propensity[0] = 1e-60
     agent.learn(decision, x[:, 0])
     assert agent.probs(x).isfinite().all()
+
+
+@pytest.mark.parametrize("build", [EXP4, PolicyEpsilonGreedy])
+def test_a_lone_action_never_gets_a_probability_above_1(build):
+    for count in range(2, 60):
+        agent = build(Spec(1, 2), policies=count)
+        follow = agent.probs if build is EXP4 else agent.classifier
+        assert follow(Context(torch.ones(1, 1), mask=torch.tensor([[True, False]]))).max() <= 1

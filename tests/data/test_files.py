@@ -160,7 +160,7 @@ REFUSED = {
     "common error": (with_column("n", [1, 2, "#DIV/0!"] * 9), "'n': .* '#DIV/0!' in row 3"),
     "common format": (with_column("n", [1, 2, '"1,500"'] * 9), "'n': .* '1,500' in row 3"),
     "joined files": (CLEAN + CLEAN, "row 5 repeats the header"),
-    "dates": (with_column("day", ["Jan 31, 2024", "1.2.24"] * 2), "'day': .* dates of one format"),
+    "dates": (with_column("day", ["2024/01/31", "1.2.24"] * 2), "'day': .* dates of one format"),
     "named months": (with_column("day", ["31 Jan 2024", "Feb-24"] * 2), "'day': .* dates"),
     "whole months": (with_column("day", ["July 2024", "4 December 24"] * 2), "'day': .* dates"),
     "times": (with_column("at", ["9:30", "23:59:00"] * 2), "'at': .* dates of one format"),

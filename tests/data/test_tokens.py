@@ -14,6 +14,7 @@ from torchcb.data import Schema, encoders
 from torchcb.envs import News, Table
 from torchcb.sweeps.identity import Fingerprint
 from torchcb.training import BanditModule
+from torchcb.training.delay import Delay
 
 ROWS = 40
 LABELS = [0, 1] * (ROWS // 2)
@@ -92,6 +93,12 @@ def test_a_bandit_reads_a_kind_as_a_table_does():
     assert bag({"day": "2024-01-02 00:00+00:00"}) == bag({"day": "2024-01-02"})
 
 
+def test_the_one_cell_that_is_no_date_is_named():
+    days = [f"2024-01-{row % 28 + 1:02}" for row in range(ROWS - 1)]
+    with pytest.raises(ValueError, match=f"dates of one format, got 'soon' in row {ROWS}"):
+        Table({"day": [*days, "soon"]}, LABELS)
+
+
 def test_long_texts_count_towards_the_encoders_memory(monkeypatch):
     monkeypatch.setattr(encoders, "CACHE_BYTES", 100_000)
     encoded = []
@@ -148,3 +155,20 @@ def test_training_goes_on_only_under_the_same_candidates_and_encoder():
             BanditModule(agent, other)
     with pytest.raises(ValueError, match="encoder: expected it or a schema"):
         Table(texts, LABELS, schema=env.schema, encoder=encoders.ngrams)
+
+
+def test_the_uniform_baseline_plays_requests_with_tokens():
+    env = Table(requests(tags=TAGS), rewards="y", group="request")
+    assert torchcb.Uniform(env.spec).probs(env.draw(0, 3).context).tolist() == [[0.5, 0.5]] * 3
+
+
+def test_a_delays_checkpoint_holds_the_vectors_of_names_once():
+    env = Table({"query": [f"ask for {row}" for row in range(ROWS)]}, ["yes", "no"] * (ROWS // 2))
+    agent, delay = torchcb.Uniform(env.spec), Delay(ROWS)
+    for start in range(0, ROWS, 10):
+        delay.learn(
+            agent, agent.act(context := env.draw(start, start + 10).context), torch.ones(10)
+        )
+    (saved,) = (part["action_text"] for part in delay.state_dict()["waiting"])
+    assert saved.equal(context.action_text[:1].expand(ROWS, -1, -1))
+    assert saved.untyped_storage().nbytes() == saved[0].nbytes

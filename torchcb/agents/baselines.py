@@ -21,7 +21,7 @@ class Uniform(Agent):
     can_grow = True
 
     def __init__(self, spec: Spec, floor: float = 0.0, seed: int = 0) -> None:
-        require_scorable("Uniform", spec)
+        require_scorable("Uniform", spec, tokens=True)
         super().__init__(spec, seed, floor)
 
     def policy(self, context: Context) -> Tensor:

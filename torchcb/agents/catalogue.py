@@ -98,7 +98,8 @@ class CatalogueView:
 
 def _knowing(agent: Any, context: Context, catalogue: list[str] | None) -> Any:
     """The agent if it knows every name on offer, or else a copy that does."""
-    known, new = set(agent.schema.actions), {}
+    known = set(agent.schema.actions)
+    new: dict[str, Action] = {}
     for offer in {id(offer): offer for offer in _offers(context, catalogue)}.values():
         new |= {n: action for n, action in zip(_names(offer), offer, strict=True) if n not in known}
     if not new:

@@ -49,7 +49,7 @@ class Enumeration(Float64):
         return (of_reward - baseline * of_one) / self.rewards.span
 
     def forward(self, context: Context) -> Tensor:
-        return self.policies.mix(context, greedy(self.gains(self.rewards.mean)))
+        return self.policies.mix(context, greedy(self.gains(self.rewards.mean))).clamp_max(1)
 
     def update(self, decision: Decision, reward: Tensor) -> None:
         weights = torch.zeros_like(decision.probs, dtype=torch.float64)

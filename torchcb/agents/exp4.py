@@ -64,7 +64,8 @@ class EXP4(Agent):
         actions = int(self.count_actions(context)) if mask is None else mask.sum(1, keepdim=True)
         offered = gains.new_full((1,), self.offered) + actions
         eta = self.eta_scale * (math.log(policies.count) / offered).sqrt()
-        return policies.mix(context, (eta * gains).softmax(-1))
+        # Where all the policies agree, rounding may take the sum of their weights past 1.
+        return policies.mix(context, (eta * gains).softmax(-1)).clamp_max(1)
 
     def update(self, decision: Decision, reward: Tensor) -> None:
         self.tally.update(decision, reward)

@@ -54,7 +54,13 @@ def date_kind(column: Column) -> str | None:
     every = [text for text in column.categories or () if text.casefold() not in MISSING]
     formats = [*(day + clock for day, clock in product(DAYS, CLOCKS)), *map(str.strip, CLOCKS[1:])]
     kinds = ["date"] if all(map(read_date, texts)) else [f"date:{format}" for format in formats]
-    kinds = [kind for kind in kinds if all(read_date(text, kind) for text in texts)]
+    fitting = [kind for kind in kinds if read_date(texts[0], kind)]
+    kinds = [kind for kind in fitting if all(read_date(text, kind) for text in texts)]
+    if fitting and not kinds:
+        kind = max(fitting, key=lambda kind: sum(bool(read_date(text, kind)) for text in texts))
+        odd = {text for text in texts if not read_date(text, kind)}
+        advice = f"; write them all like {texts[0]!r}, or list the column as categorical"
+        column.refuse(column.where(odd.__contains__), "dates of one format", advice)
     if len(kinds) > 1:
         kinds = [kind for kind in kinds if all(read_date(text, kind) for text in every)]
     if len({tuple(read_date(text, kind) for text in texts) for kind in kinds}) > 1:
