@@ -200,6 +200,7 @@ def test_a_decision_keeps_its_own_copy_of_the_request():
         ({"a": 1}, ["x", {"id": "x"}], "different names, got 'x' twice"),
         ({"a": 1}, [1.5], "a text or a whole number"),
         ([{}, {}], [["x"]] * 3, "one for each of 2 rows, got 3 lists"),
+        ({"a": [1, 2], "b": ["u", "v"]}, ["x"], "a dict of equally long lists"),
         ([], ["x"], "at least one row"),
         (torch.zeros(2, 3), ["x"], "rows: expected dicts or a data frame"),
         ({"a": float("inf")}, ["x"], "row 1, 'a': expected a finite number"),

@@ -119,7 +119,10 @@ def test_resume_holds_your_own_class_to_options_that_it_does_not_keep(capsys):
 def test_resume_blames_a_dropped_column_and_not_the_agent(capsys):
     Path("t.csv").write_text("x,colour,label\n" + "1,red,yes\n-1,blue,no\n" * 5)
     train("--data", "t.csv", "--oracle", "Ridge")
-    assert "1 number: x\n  1 text: colour (2 values)\n  2 actions" in capsys.readouterr().err
+    assert (
+        "1 number: x\n  1 categorical column: colour (2 values)\n  2 actions"
+        in capsys.readouterr().err
+    )
     assert main(["train", "--out", "out", "--resume", "--drop", "colour"]) == 1
     assert "out was run on other data" in capsys.readouterr().err
 

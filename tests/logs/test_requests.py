@@ -343,3 +343,23 @@ def test_a_logs_largest_k_does_not_limit_the_agent(challenger, columns):
     assert evaluate(later, agent, False).verdict == "better"
     warm_start(agent, later)
     assert (agent.learned, agent.schema.names([8])) == (800, ["8"])
+
+
+def test_a_warm_started_bandit_takes_candidates_as_the_log_had_them():
+    warm_start(agent := Bandit(), Log.from_table(candidates().drop(columns="hot"), group="request"))
+    offer = [{"drink": drink} for drink in DRINKS.values()]
+    figures = agent.explain([{"city": city} for city in DRINKS], actions=offer)
+    assert [max(row, key=lambda name: row[name]["prediction"]) for row in figures] == [
+        *DRINKS.values()
+    ]
+
+
+@pytest.mark.parametrize("other", ["item_id", None])
+def test_a_price_that_tells_candidates_apart_stays_a_number(other):
+    table = candidates(size=40).drop(columns="hot")
+    table["cents"] = np.random.default_rng(0).permutation(900)[: len(table)]
+    drinks = pd.factorize(table.pop("drink"))[0]
+    log = Log.from_table(table.assign(**{other: drinks} if other else {}), group="request")
+    first = log.requests.actions[0][0]
+    assert first["cents"] == table["cents"][0]
+    assert first["id"] == str(drinks[0] if other else table["cents"][0])

@@ -4,7 +4,7 @@ from torchcb.data import Schema
 from torchcb.data.columns import counted
 from torchcb.envs import Environment, Table
 
-KINDS = {"id": "id", "list": "list", "text": "free text", "date": "date"}
+KINDS = {"id": "id", "list": "list", "text": "text", "date": "date"}
 
 
 def describe(env: Environment, rounds: int) -> str:
@@ -25,7 +25,7 @@ def describe(env: Environment, rounds: int) -> str:
 
 def _columns(schema: Schema) -> list[str]:
     texts = [f"{name} ({counted(len(of), 'value')})" for name, of in schema.categories.items()]
-    parts = {"number": schema.numbers, "text": texts}
+    parts = {"number": schema.numbers, "categorical column": texts}
     for name, kind in schema.kinds.items():
         kind, _, format = kind.partition(":")
         if name not in schema.categories or kind != "id":

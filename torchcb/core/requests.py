@@ -114,7 +114,7 @@ def _unboxed(value: Any, place: str) -> Any:
         return value.tolist()
     if isinstance(value, Decimal):
         return int(value) if value.as_tuple().exponent == 0 else float(value)  # a long id
-    if hasattr(value, "hex") and hasattr(value, "urn"):  # a UUID
+    if type(value).__name__ in ("UUID", "Period", "Interval"):
         return str(value)
     if isinstance(value, Enum):
         return value.value
@@ -140,8 +140,18 @@ def _records(rows: Any, role: str) -> list[Mapping[Any, Any]]:
             raise ValueError(f"{role}: expected columns with different names, got {names!r:.80}")
         columns = [list(rows[name]) for name in names]
         return [{n: c[i] for n, c in zip(names, columns, strict=True)} for i in range(len(rows))]
+    if isinstance(rows, Mapping) and len(rows) > 1 and _has_columns(rows):
+        raise ValueError(
+            f"{role}: got a dict of equally long lists; pass a data frame for several rows, "
+            "or put one row in a list"
+        )
     many = isinstance(rows, list | tuple) and not hasattr(rows, "_asdict")
     return [_record(row, role) for row in (rows if many else [rows])]
+
+
+def _has_columns(row: Mapping[Any, Any]) -> bool:
+    sizes = {len(c) if isinstance(c, list) or getattr(c, "ndim", 0) else 0 for c in row.values()}
+    return len(sizes) == 1 and sizes.pop() > 1
 
 
 def _record(row: Any, role: str) -> Mapping[Any, Any]:

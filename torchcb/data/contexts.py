@@ -77,8 +77,8 @@ def assemble(
 
 def encode_requests(schema: "Schema", requests: Requests) -> Context:
     """K follows each request's own list. A schema with a catalogue leaves the actions to that."""
-    if schema.candidates:
-        requests = _named_by(schema.candidates.name, requests)
+    if column := (schema.candidates or schema).name:
+        requests = _named_by(column, requests)
     offers = list({id(offer): offer for offer in requests.actions}.values())
     sizes = np.array(list(map(len, requests.actions)))[:, None]
     mask, index = np.arange(sizes.max()) < sizes, None

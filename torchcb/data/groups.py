@@ -8,6 +8,7 @@ import numpy as np
 
 from torchcb.core.requests import MAX_ACTIONS, NAME_KEYS
 from torchcb.data.columns import Column, factorise, parse, refuse_rounded_ids
+from torchcb.data.indices import is_named_id
 
 
 @dataclass(eq=False)
@@ -68,11 +69,12 @@ class Groups:
         return of_requests, of_candidates
 
     def naming(self, columns: list[Column]) -> str:
-        """Of the columns that tell each request's candidates apart, the one with most values."""
+        """Of the columns that tell each request's candidates apart, the likeliest to name them."""
         counts = {}
         for column in columns:
             values, codes = np.unique(column.values, return_inverse=True)
             pairs = np.sort(self.request * len(values) + codes)
             if not column.missing().any() and (values % 1 == 0).all() and np.diff(pairs).all():
-                counts[column.name] = column.name in NAME_KEYS, len(values)
+                called = column.name in NAME_KEYS, is_named_id(column.name, None)
+                counts[column.name] = *called, column.categories is not None, len(values)
         return max(counts, key=counts.__getitem__, default="")

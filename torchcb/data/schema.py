@@ -54,7 +54,7 @@ class Schema:
         kinds: The kind of each column that becomes tokens: "id", "list", "text" or "date".
         open: Take any column as tokens, as its cells suggest, and any action.
         candidates: For requests, the encoding of the candidates' columns.
-        name: In that encoding, the column that names a candidate, or "" if none does.
+        name: In that encoding or an open one, the column that names a candidate; "" for none.
         encoder: Turns texts into vectors.
     """
 

@@ -42,6 +42,8 @@ def warm_start(agent: Agent, log: Log) -> None:
     else:
         _replay(agent, restored(log))
     agent.schema = agent.schema or log.schema
+    if agent.schema and agent.schema.open and (raw := log.contexts.raw) and raw.naming:
+        agent.schema = replace(agent.schema, name=raw.naming)  # live candidates come as the log's
     if unlabelled:
         logging.getLogger(__name__).warning(left_out(unlabelled))
 

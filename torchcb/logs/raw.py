@@ -27,11 +27,13 @@ class RawRows:
         read: Gives the source's requests with these indices.
         index: (n,) those that it has.
         sizes: (n,) how many actions each offers; None if they all offer the log's own.
+        naming: The column of a table of candidates that their names came from.
     """
 
     read: Callable[[np.ndarray], Requests]
     index: np.ndarray
     sizes: np.ndarray | None = None
+    naming: str | None = None
 
     @classmethod
     def of(cls, requests: Requests) -> Self:

@@ -11,6 +11,7 @@ from torchcb.core import Requests
 from torchcb.data import Column, Schema, find, parse
 from torchcb.data.columns import among, as_list, factorise, read_numbers
 from torchcb.data.groups import Groups
+from torchcb.data.indices import is_named_id
 from torchcb.data.kinds import holds_lists
 from torchcb.data.schema import as_numbers
 from torchcb.logs.formats.namespaces import as_action
@@ -55,7 +56,9 @@ def read(table: dict[str, np.ndarray], group: str, roles: Roles, options: dict[s
 
     naming = naming or _naming(groups, of_candidates, options.get("schema"))
     if naming:
-        cells = of_candidates.pop(naming, table[naming])
+        cells = table[naming]
+        if is_named_id(naming, None) or read_numbers(cells) is None:  # or it may be a price too
+            of_candidates.pop(naming, None)
         names = parse(naming, cells, categorical=True)
         _refuse_repeats(groups, names)
     reader = _Requests(
@@ -65,7 +68,7 @@ def read(table: dict[str, np.ndarray], group: str, roles: Roles, options: dict[s
         objects(names.categories or [])[names.values] if naming else None,
     )
     parts = outcomes(decisions, roles) | _matrices(table, groups, requests, roles)
-    parts["features"] = RawRows(reader, requests, groups.sizes[requests])
+    parts["features"] = RawRows(reader, requests, groups.sizes[requests], naming or None)
     parts |= {"action": places - groups.starts[requests], "time": times}
     return Source(options | parts | {"unlabelled": len(groups) - len(requests)}, aside)
 

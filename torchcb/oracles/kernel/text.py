@@ -177,13 +177,14 @@ class TextKernel(BuiltInOracle, Float64):
         guess = self.trend.new_tensor(TREND) * span.where(span > 0, 1) + pad(
             low[None], (0, len(TREND) - 1)
         )
-        gram = products[1:, 1:] + TREND_ROWS * torch.eye(len(TREND)).to(products)
+        identity = torch.ones_like(guess).diag()
+        gram = products[1:, 1:] + TREND_ROWS * identity
         moment = products[1:, 0] + TREND_ROWS * guess
         bounds, fixed = pad(low[None], (0, len(TREND) - 1)), torch.zeros_like(guess).bool()
 
         def fit() -> Tensor:
             """The best coefficients, with the fixed ones at their bounds."""
-            system = torch.eye(len(TREND)).to(gram).where(fixed.unsqueeze(1), gram)
+            system = identity.where(fixed.unsqueeze(1), gram)
             return torch.linalg.solve(system, bounds.where(fixed, moment))
 
         fixed[0] = fit()[0] < low  # or else failures would count against the actions not played
