@@ -189,3 +189,19 @@ def test_grouped_scalars_get_one_file_each(tmp_path, events):
     train(SquareCB(Ridge(env.spec)), env, 3, tmp_path, device="cpu", callbacks=[Pairs()])
     assert len(list(tmp_path.glob("pair_*/*"))) == 2
     assert events(tmp_path / "pair_b")["pair"] == [(1, 2), (2, 2), (3, 2)]
+
+
+def test_the_first_charts_by_name_are_the_regret_and_the_reward(tmp_path, events):
+    train(First(), Table.digits(), 50, tmp_path, batch_size=10)
+    points = events(tmp_path)
+    first = sorted(tag for tag in points if not tag.startswith("_"))[:2]
+    assert [points[tag] for tag in first] == [points["regret/cumulative"], points["reward/recent"]]
+
+
+def test_actions_have_their_shares_under_their_names(tmp_path, events):
+    env, tape = Table({"a": [0, 1, 2] * 20}, ["tea", "cola", "\u00e9/<b>"] * 20), Tape()
+    train(SquareCB(Ridge(env.spec)), env, 60, tmp_path, batch_size=20, callbacks=[tape])
+    points = events(tmp_path)
+    for index, name in enumerate(env.schema.actions):
+        shares = [(step.decision.action == index).float().mean().item() for step in tape.steps]
+        assert [share for _, share in points[f"share/{name}"]] == pytest.approx(shares)

@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
+from torchcb.monitoring.monitor import warn_on_error
 from torchcb.sweeps.results import MEASURES, SweepResults
 from torchcb.sweeps.statistics import mean_interval
 from torchcb.training.dashboard import Dashboard, log_settings
 from torchcb.training.folder import EVENTS
-from torchcb.training.monitor import warn_on_error
 
 BOARD = "tensorboard"
 PARTS = ("mean", "low", "high")

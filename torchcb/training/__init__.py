@@ -5,6 +5,7 @@ from typing import Any
 
 from torchcb.training.callbacks import (
     ActionDistribution,
+    ActionShares,
     Hyperparameters,
     OracleLoss,
     Regret,
@@ -19,6 +20,7 @@ from torchcb.training.stream import RoundStream
 
 __all__ = [
     "ActionDistribution",
+    "ActionShares",
     "BanditModule",
     "Curves",
     "Hyperparameters",

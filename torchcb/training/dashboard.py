@@ -5,16 +5,11 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 from lightning.pytorch.loggers import Logger
-from tensorboard.compat.proto.summary_pb2 import Summary
-from torch import Tensor
 from torch.utils.tensorboard import SummaryWriter
 from torch.utils.tensorboard.summary import hparams
 
-from torchcb.training.events import EventWriter
-
-MAX_BUCKETS = 256
+from torchcb.monitoring.events import EventWriter, scalars_in, write_histograms, write_scalars
 
 
 class Dashboard(Logger):
@@ -37,11 +32,7 @@ class Dashboard(Logger):
         return EventWriter(self.folder, self.first_round)
 
     def log_metrics(self, metrics: Mapping[str, float], step: int | None = None) -> None:
-        # One event for all the tags costs little more than one for each would.
-        summary = Summary()
-        for tag, value in metrics.items():
-            summary.value.add(tag=tag, simple_value=value)
-        self.experiment.file_writer.add_summary(summary, step)
+        write_scalars(self.experiment, metrics, step)
 
     def log_hyperparams(self, params: Any, *args: Any, **kwargs: Any) -> None:
         log_settings([self], params, ())
@@ -49,14 +40,12 @@ class Dashboard(Logger):
 
 def log(loggers: Iterable[Logger], values: Mapping[str, Any], round: int) -> None:
     """Log numbers as scalars, and vectors as histograms where the logger is TensorBoard's."""
-    vectors = {tag: v for tag, v in values.items() if isinstance(v, Tensor) and v.ndim}
-    scalars = {tag: float(value) for tag, value in values.items() if tag not in vectors}
+    scalars = scalars_in(values)
     for logger in loggers:
         if scalars:
             logger.log_metrics(scalars, step=round)
         if writer := _writer(logger):
-            for tag, weights in vectors.items():
-                _log_histogram(writer, tag, weights.numpy(force=True), round)
+            write_histograms(writer, values, round)
 
 
 def log_settings(loggers: Iterable[Logger], settings: dict[str, Any], tags: Sequence[str]) -> None:
@@ -72,20 +61,3 @@ def log_settings(loggers: Iterable[Logger], settings: dict[str, Any], tags: Sequ
 def _writer(logger: Logger) -> Any:
     writer = getattr(logger, "experiment", None)
     return writer if isinstance(writer, SummaryWriter) else None
-
-
-def _log_histogram(writer: Any, tag: str, weights: np.ndarray, round: int) -> None:
-    """A bar centred on each index. Many indices share a bar."""
-    index = np.arange(len(weights))
-    starts = index[:: -(-len(weights) // MAX_BUCKETS)]
-    writer.add_histogram_raw(
-        tag,
-        min=-0.5,
-        max=len(weights) - 0.5,
-        num=weights.sum(),
-        sum=(weights * index).sum(),
-        sum_squares=(weights * index**2).sum(),
-        bucket_limits=(np.append(starts[1:], len(weights)) - 0.5).tolist(),
-        bucket_counts=np.add.reduceat(weights, starts).tolist(),
-        global_step=round,
-    )

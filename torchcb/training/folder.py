@@ -12,7 +12,7 @@ from typing import Any
 import yaml
 
 from torchcb.core.files import locking, remove_abandoned, replacing
-from torchcb.training.events import PREFIX
+from torchcb.monitoring.events import PREFIX
 
 CHECKPOINT, CONFIG, CURVES, RESULT = "checkpoint.pt", "config.yaml", "curves.csv", "result.json"
 PREVIOUS = "previous.checkpoint"

@@ -4,8 +4,9 @@ import torch
 
 from torchcb.agents import PolicyClass
 from torchcb.core import pick
+from torchcb.monitoring.monitor import Values
 from torchcb.training.module import BanditModule, Step
-from torchcb.training.monitor import Monitor, Values
+from torchcb.training.monitor import Monitor
 
 
 class PolicyRegret(Monitor):

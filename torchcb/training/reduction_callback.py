@@ -1,8 +1,9 @@
 """The callback that logs what a reduction's learner is doing."""
 
+from torchcb.monitoring.monitor import Values
 from torchcb.reduction.base import BaseReduction
 from torchcb.training.module import BanditModule
-from torchcb.training.monitor import Monitor, Values
+from torchcb.training.monitor import Monitor
 
 
 class ReductionState(Monitor):

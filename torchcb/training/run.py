@@ -14,6 +14,7 @@ from torchcb.core.checks import check_number
 from torchcb.envs import Environment
 from torchcb.training.callbacks import (
     ActionDistribution,
+    ActionShares,
     Hyperparameters,
     OracleLoss,
     Regret,
@@ -60,6 +61,7 @@ def default_callbacks() -> list[Callback]:
         PolicyRegret(),
         OracleLoss(),
         ActionDistribution(),
+        ActionShares(),
         Speed(),
         ReductionState(),
         Hyperparameters(),

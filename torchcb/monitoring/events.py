@@ -7,15 +7,20 @@ good, on the first write that fails.
 import os
 import time
 import warnings
+from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from tensorboard.compat.proto.event_pb2 import Event, SessionLog
+from tensorboard.compat.proto.summary_pb2 import Summary
 from tensorboard.summary.writer.record_writer import RecordWriter
+from torch import Tensor
 from torch.utils.tensorboard import FileWriter, SummaryWriter
 
 PREFIX = "events.out.tfevents"
+MAX_BUCKETS = 256
 
 
 class EventWriter(SummaryWriter):
@@ -77,3 +82,43 @@ class _EventFile:
             file, self.file = self.file, None
             with suppress(OSError):
                 file.close()
+
+
+def scalars_in(values: Mapping[str, Any]) -> dict[str, float]:
+    return {tag: float(value) for tag, value in values.items() if not _is_vector(value)}
+
+
+def write_scalars(writer: Any, scalars: Mapping[str, float], round: int | None) -> None:
+    # One event for all the tags costs little more than one for each would.
+    summary = Summary()
+    for tag, value in scalars.items():
+        summary.value.add(tag=tag, simple_value=value)
+    writer.file_writer.add_summary(summary, round)
+
+
+def write_histograms(writer: Any, values: Mapping[str, Any], round: int) -> None:
+    """One for each vector among the values."""
+    for tag, value in values.items():
+        if _is_vector(value):
+            _write_histogram(writer, tag, value.numpy(force=True), round)
+
+
+def _is_vector(value: Any) -> bool:
+    return isinstance(value, Tensor) and value.ndim > 0
+
+
+def _write_histogram(writer: Any, tag: str, weights: np.ndarray, round: int) -> None:
+    """A bar centred on each index. Many indices share a bar."""
+    index = np.arange(len(weights))
+    starts = index[:: -(-len(weights) // MAX_BUCKETS)]
+    writer.add_histogram_raw(
+        tag,
+        min=-0.5,
+        max=len(weights) - 0.5,
+        num=weights.sum(),
+        sum=(weights * index).sum(),
+        sum_squares=(weights * index**2).sum(),
+        bucket_limits=(np.append(starts[1:], len(weights)) - 0.5).tolist(),
+        bucket_counts=np.add.reduceat(weights, starts).tolist(),
+        global_step=round,
+    )
