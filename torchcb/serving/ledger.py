@@ -1,6 +1,5 @@
 """Join rewards that come late to the decisions that earned them."""
 
-import copy
 import math
 import os
 import secrets
@@ -8,7 +7,6 @@ import weakref
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from itertools import compress
-from numbers import Integral
 from os import PathLike
 from pathlib import Path
 from threading import RLock
@@ -18,21 +16,28 @@ import torch
 from torch import nn
 
 from torchcb.agents import Agent
-from torchcb.core import Context, Decision
+from torchcb.core import Decision
 from torchcb.core.checks import as_tensor, check_count, check_finite, check_number, check_shape
-from torchcb.core.files import locking, remove_abandoned
+from torchcb.core.files import locking
 from torchcb.core.memory import check_memory
 from torchcb.core.state import check_savable
-from torchcb.serving import database, forking, journal
+from torchcb.serving import database, forking
+from torchcb.serving.admission import check_agent, check_successor, rehearse
 from torchcb.serving.clock import Clock
-from torchcb.serving.pending import Batch, joined, pack, unpack
-from torchcb.serving.recovery import recover_tail
-from torchcb.serving.replay import CHECKPOINT, LOG, PREVIOUS, Replay, sync_folder
+from torchcb.serving.folder import (
+    CHECKPOINT,
+    DATABASE,
+    has_files,
+    make_folder,
+    read_checkpoint,
+    without_checkpoint,
+)
+from torchcb.serving.ids import as_ids, new_ids, unused
+from torchcb.serving.pending import Batch, pack
+from torchcb.serving.recovery import resume
+from torchcb.serving.replay import Replay
 from torchcb.serving.store import State, Store
-from torchcb.storage import saving
-from torchcb.storage.migrations import ledger as migration
 
-DATABASE = "ledger.sqlite"
 SETTINGS = ("window", "default", "hold", "capacity", "checkpoint_every")
 #: The most decisions that are unpacked and learned from at once.
 BATCH = 4096
@@ -71,13 +76,13 @@ class Ledger:
         capacity: int = 1_000_000,
         checkpoint_every: float = 30.0,
     ) -> None:
-        _check_agent(agent)
+        check_agent(agent)
         self._configure(window, default, hold, capacity, checkpoint_every)
         path = None if folder is None else Path(folder).expanduser().absolute()
         if path is not None:
-            _make_folder(path)
+            make_folder(path)
         with self._opening(path) as claim:
-            if (path is not None and _has_files(path)) or self._connect(claim).has_decisions():
+            if (path is not None and has_files(path)) or self._connect(claim).has_decisions():
                 raise ValueError(f"folder: {folder} is in use; to continue it, call Ledger.load")
             with self._store.creating(State(secrets.token_hex(16))):
                 self._replay = Replay(self._store, agent, path)
@@ -100,13 +105,12 @@ class Ledger:
         """
         folder = Path(folder).expanduser().absolute()
         if not (folder / CHECKPOINT).is_file():
-            raise ValueError(f"folder: {_without_checkpoint(folder)}")
+            raise ValueError(f"folder: {without_checkpoint(folder)}")
         ledger = cls.__new__(cls)
         with ledger._opening(folder) as claim:
-            saved = _read_checkpoint(folder)
+            saved = read_checkpoint(folder)
             ledger._configure(**saved["settings"])
-            ledger._connect(claim)
-            ledger._resume(folder, saved, module, own, short_log)
+            ledger._replay = resume(ledger._connect(claim), folder, saved, module, own, short_log)
         return ledger
 
     @property
@@ -116,13 +120,13 @@ class Ledger:
 
     @agent.setter
     def agent(self, agent: Agent) -> None:
-        _check_agent(agent)
+        check_agent(agent)
         with self._running():
             self._replay.catch_up()
             if self.folder:
                 check_savable(agent)
             for pending in self._store.oldest():
-                _check_successor(self.agent, agent, pending, self.default)
+                check_successor(self.agent, agent, pending, self.default)
             self._replay.agent = agent
             self._checkpoint()
 
@@ -172,9 +176,9 @@ class Ledger:
         with self._call():
             context = self.agent.as_context(x, action_features, mask, choices)
             size, store = len(context), self._store
-            ids = _new_ids(store.state.decisions, size) if ids is None else self._unused(ids, size)
+            ids = new_ids(store.state.decisions, size) if ids is None else unused(ids, size, store)
             if self.folder and not store.state.decisions:
-                _rehearse(self.agent, context, self.default)
+                rehearse(self.agent, context, self.default)
             if not self.agent.rounds:  # a reduction's warm start shows in none of its counts
                 self._replay.checkpoint(self._settings(), diverged=True)
             clock = self._pass_time(now)
@@ -200,7 +204,7 @@ class Ledger:
 
         Only a decision's first reward counts, and only before its window closes.
         """
-        ids, rewards = _as_ids(ids), torch.atleast_1d(as_tensor("reward", reward, "cpu").double())
+        ids, rewards = as_ids(ids), torch.atleast_1d(as_tensor("reward", reward, "cpu").double())
         check_shape("reward", rewards, (len(ids),))
         check_finite("reward", rewards)
         with self._call():
@@ -274,35 +278,6 @@ class Ledger:
         claim.callback(self._store.connection.close)
         return self._store
 
-    def _resume(
-        self,
-        folder: Path,
-        saved: dict[str, Any],
-        module: nn.Module | None,
-        own: dict[str, Any],
-        short_log: bool,
-    ) -> None:
-        path, log, store = folder / CHECKPOINT, folder / LOG, self._store
-        # Events are replayed by the agent that they came from, and then its settings change.
-        parts = {name: part for name, part in own.items() if not _is_change(name, saved["recipe"])}
-        agent = saving.rebuild(saved, path, module, parts)
-        place = _find_place(saved["ledger"], store, path)
-        remove_abandoned(folder, CHECKPOINT, locked=True)
-        if short_log:
-            with store.transaction() as state:
-                state.log_size = min(state.log_size, sum(map(len, journal.whole_lines(log))))
-        journal.write_at(log, store.state.log_size)
-        if migration.is_old(saved["ledger"]):  # those versions let anyone read the log
-            with suppress(PermissionError):  # only its owner can change that
-                log.chmod(0o600)
-        self._replay = Replay(store, agent, folder, place["applied"], place["refused"])
-        self._replay.catch_up()
-        recover_tail(self._replay, log, self._settings())
-        if len(parts) < len(own) or migration.is_old(saved["ledger"]):
-            self._checkpoint()
-            self._replay.agent = saving.rebuild(saving.read(path), path, module, own)
-            self._checkpoint()
-
     def _release(self) -> None:
         if os.getpid() == self._process:
             with self._mutex:
@@ -357,117 +332,3 @@ class Ledger:
                 store.settle(store.take_due(self.window, clock.time, BATCH), self.default)
             self._replay.catch_up()
         return clock
-
-    def _unused(self, given: Any, size: int) -> list[str]:
-        if len(ids := _as_ids(given)) != size:
-            raise ValueError(f"ids: expected one for each of {size} rounds, got {len(ids)}")
-        seen: set[str] = set()
-        for id in ids:
-            if id in seen or id in self._store:
-                raise ValueError(f"ids: expected new ones, got {id!r} again")
-            seen.add(id)
-        return ids
-
-
-def _check_agent(agent: Any) -> None:
-    if not isinstance(agent, Agent):
-        raise ValueError(f"agent: expected a torchcb.Agent, got {type(agent).__name__}")
-
-
-def _check_successor(old: Agent, new: Agent, pending: Batch, reward: float) -> None:
-    """Refuse an agent that would misread the pending decisions, or could not learn from them."""
-    advice = "settle them first, with ledger.advance(ledger.clock + ledger.window)"
-    if old.schema and new.schema and old.schema.digest != new.schema.digest:
-        raise ValueError(
-            f"agent: the pending decisions were encoded with another schema; {advice}, or train "
-            "it on a Log or Table made with schema=ledger.agent.schema"
-        )
-    try:
-        copy.deepcopy(new).learn(unpack(pending.layout, pending.records), [reward])
-    except (KeyError, ValueError) as error:
-        raise ValueError(
-            f"agent: it cannot learn from the pending decisions ({error}); {advice}"
-        ) from error
-
-
-def _rehearse(agent: Agent, context: Context, reward: float) -> None:
-    """Refuse now what a checkpoint would refuse a window from now, once the agent has learned."""
-    if agent._all_built_in:
-        return
-    with suppress(Exception):  # a copy that cannot be made, or cannot learn this, shows nothing
-        agent = copy.deepcopy(agent)
-        agent.learn(agent.act(context), [reward] * len(context))
-    check_savable(agent)
-
-
-def _make_folder(folder: Path) -> None:
-    missing = [path for path in (folder, *folder.parents) if not path.exists()]
-    folder.mkdir(parents=True, exist_ok=True)
-    for path in missing:
-        sync_folder(path.parent)
-
-
-def _has_files(folder: Path) -> bool:
-    """A start that failed leaves an empty log and empty tables, which do not count."""
-    log = folder / LOG
-    return (folder / CHECKPOINT).exists() or (log.exists() and log.stat().st_size > 0)
-
-
-def _without_checkpoint(folder: Path) -> str:
-    """What to say of a folder that has no checkpoint."""
-    if (folder / PREVIOUS).exists():
-        return f"{folder} lacks its {CHECKPOINT}; rename {PREVIOUS} to it, which loses nothing"
-    advice = f"; if there was one, put its {CHECKPOINT} back" * (folder / DATABASE).exists()
-    return f"there is no ledger in {folder}{advice}"
-
-
-def _read_checkpoint(folder: Path) -> dict[str, Any]:
-    saved = saving.read(folder / CHECKPOINT, folder / PREVIOUS)
-    if "ledger" not in saved:
-        raise ValueError(f"folder: {folder} holds an agent, but no ledger")
-    if not (migration.is_old(saved["ledger"]) or (folder / DATABASE).exists()):
-        raise ValueError(f"folder: {folder} lacks its {DATABASE}; put it back")
-    return saved
-
-
-def _is_change(name: str, recipe: dict[str, Any]) -> bool:
-    """Whether this argument of `load` replaces a saved setting, and is not a part to pass again."""
-    saved = recipe["settings"].get(name)
-    return name in {"seed", *saving.EXPLORATION} and not isinstance(saved, dict)
-
-
-def _find_place(ledger: dict[str, Any], store: Store, path: Path) -> dict[str, Any]:
-    """Open the store, and check that its events go on from where this checkpoint stopped."""
-    old = migration.is_old(ledger)
-    if not store.open():
-        if not old:
-            raise ValueError(f"folder: {store.path} is empty; put the original back")
-        clock = Clock(ledger["clock"], path.stat().st_mtime - ledger["clock"])
-        with store.creating(State(clock=clock, **migration.state(ledger))):
-            for batch in joined(map(Batch._make, migration.pending_rows(ledger))):
-                store.add(batch)
-                for id, reward in zip(batch.ids, batch.rewards, strict=True):
-                    if reward is not None:
-                        store.reward(id, reward)
-    place, state = migration.place(ledger) if old else ledger, store.state
-    if place["identity"] != state.identity or not state.trimmed <= place["applied"] <= state.events:
-        raise ValueError(
-            f"folder: {path} and {DATABASE} come from different ledgers or times; restore the "
-            f"whole folder, with {DATABASE}-wal if it had one"
-        )
-    return place
-
-
-def _new_ids(first: int, count: int) -> list[str]:
-    """Random, so that no twin server repeats them, and in order, which keeps their index cheap."""
-    token = f"{first:010x}{secrets.token_hex(8)}"
-    return [f"{token}-{row}" for row in range(count)]
-
-
-def _as_ids(ids: Any) -> list[str]:
-    ids = ids.tolist() if hasattr(ids, "tolist") else ids
-    ids = ids if isinstance(ids, list | tuple | range) else [ids]
-    for id in ids:
-        if not isinstance(id, str | Integral):
-            raise ValueError(f"ids: expected texts or whole numbers, got {id!r:.60}")
-    return list(map(str, ids))

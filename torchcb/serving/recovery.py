@@ -1,4 +1,4 @@
-"""The end of a log on loading: a torn line, and lines that the database does not know.
+"""Continuing a folder: its checkpoint, the events after that, and the end of its log.
 
 An old ledger's log runs on beyond its checkpoint. A power cut in the middle of a call can leave
 the log ahead of the database too, and so can copying a folder that is in use.
@@ -7,24 +7,92 @@ the log ahead of the database too, and so can copying a folder that is in use.
 import copy
 import json
 import os
+from contextlib import suppress
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
+from torch import nn
 
 from torchcb.agents import Agent
+from torchcb.core.files import remove_abandoned
 from torchcb.serving import journal
+from torchcb.serving.clock import Clock
+from torchcb.serving.folder import CHECKPOINT, DATABASE, LOG
 from torchcb.serving.pending import Batch, from_columns, joined, pack, unpack
 from torchcb.serving.replay import Replay
+from torchcb.serving.store import State, Store
+from torchcb.storage import saving
+from torchcb.storage.migrations import ledger as migration
 
 NOT_DECISION = ("id", "time", "reward", journal.MARK, journal.DIGEST)
 #: The most lines that are held and learned from at once.
 BATCH = 4096
 
 
-def recover_tail(replay: Replay, log: Path, settings: dict[str, Any]) -> None:
+def resume(
+    store: Store,
+    folder: Path,
+    saved: dict[str, Any],
+    module: nn.Module | None,
+    own: dict[str, Any],
+    short_log: bool,
+) -> Replay:
+    """The agent and the log as the last call left them. The arguments are `Ledger.load`'s."""
+    path, log, settings = folder / CHECKPOINT, folder / LOG, saved["settings"]
+    # Events are replayed by the agent that they came from, and then its settings change.
+    parts = {name: part for name, part in own.items() if not _is_change(name, saved["recipe"])}
+    agent = saving.rebuild(saved, path, module, parts)
+    place = _find_place(saved["ledger"], store, path)
+    remove_abandoned(folder, CHECKPOINT, locked=True)
+    if short_log:
+        with store.transaction() as state:
+            state.log_size = min(state.log_size, sum(map(len, journal.whole_lines(log))))
+    journal.write_at(log, store.state.log_size)
+    if migration.is_old(saved["ledger"]):  # those versions let anyone read the log
+        with suppress(PermissionError):  # only its owner can change that
+            log.chmod(0o600)
+    replay = Replay(store, agent, folder, place["applied"], place["refused"])
+    replay.catch_up()
+    _recover_tail(replay, log, settings)
+    if len(parts) < len(own) or migration.is_old(saved["ledger"]):
+        replay.checkpoint(settings)
+        replay.agent = saving.rebuild(saving.read(path), path, module, own)
+        replay.checkpoint(settings)
+    return replay
+
+
+def _is_change(name: str, recipe: dict[str, Any]) -> bool:
+    """Whether this argument of `load` replaces a saved setting, and is not a part to pass again."""
+    saved = recipe["settings"].get(name)
+    return name in {"seed", *saving.EXPLORATION} and not isinstance(saved, dict)
+
+
+def _find_place(ledger: dict[str, Any], store: Store, path: Path) -> dict[str, Any]:
+    """Open the store, and check that its events go on from where this checkpoint stopped."""
+    old = migration.is_old(ledger)
+    if not store.open():
+        if not old:
+            raise ValueError(f"folder: {store.path} is empty; put the original back")
+        clock = Clock(ledger["clock"], path.stat().st_mtime - ledger["clock"])
+        with store.creating(State(clock=clock, **migration.state(ledger))):
+            for batch in joined(map(Batch._make, migration.pending_rows(ledger))):
+                store.add(batch)
+                for id, reward in zip(batch.ids, batch.rewards, strict=True):
+                    if reward is not None:
+                        store.reward(id, reward)
+    place, state = migration.place(ledger) if old else ledger, store.state
+    if place["identity"] != state.identity or not state.trimmed <= place["applied"] <= state.events:
+        raise ValueError(
+            f"folder: {path} and {DATABASE} come from different ledgers or times; restore the "
+            f"whole folder, with {DATABASE}-wal if it had one"
+        )
+    return place
+
+
+def _recover_tail(replay: Replay, log: Path, settings: dict[str, Any]) -> None:
     """Settle each whole line after the known ones with its reward, and cut off a torn one."""
     while lines := list(islice(journal.whole_lines(log, replay.log_size), BATCH)):
         try:

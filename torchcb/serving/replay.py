@@ -2,7 +2,6 @@
 
 import inspect
 import logging
-import os
 import time
 from collections.abc import Iterator
 from functools import cache
@@ -14,13 +13,13 @@ from torch import Tensor
 
 from torchcb.agents import Agent
 from torchcb.core import Decision
-from torchcb.core.files import keep_previous, naming
+from torchcb.core.files import keep_previous
 from torchcb.serving import journal
+from torchcb.serving.folder import CHECKPOINT, LOG, PREVIOUS, sync_folder
 from torchcb.serving.pending import unpack
 from torchcb.serving.store import Event, Store
 from torchcb.storage import saving
 
-CHECKPOINT, PREVIOUS, LOG = "checkpoint.pt", "previous.pt", "log.jsonl"
 #: So many bytes of events make a checkpoint due, unless a checkpoint is larger than that itself.
 BACKLOG = 2**25
 
@@ -136,17 +135,6 @@ class Replay:
             else:
                 self.refused += 1
                 logging.getLogger(__name__).warning("The agent refused a decision. %s", error)
-
-
-def sync_folder(folder: Path) -> None:
-    """Make the names in a folder survive a power cut. Windows cannot open a folder to do so."""
-    if os.name == "posix":
-        descriptor = os.open(folder, os.O_RDONLY)
-        try:
-            with naming(folder):
-                os.fsync(descriptor)
-        finally:
-            os.close(descriptor)
 
 
 def _places_of_settings(agent: Agent) -> Iterator[tuple[object, str]]:

@@ -1,0 +1,41 @@
+"""What a ledger asks of an agent before it trusts it with decisions."""
+
+import copy
+from contextlib import suppress
+from typing import Any
+
+from torchcb.agents import Agent
+from torchcb.core import Context
+from torchcb.core.state import check_savable
+from torchcb.serving.pending import Batch, unpack
+
+
+def check_agent(agent: Any) -> None:
+    if not isinstance(agent, Agent):
+        raise ValueError(f"agent: expected a torchcb.Agent, got {type(agent).__name__}")
+
+
+def check_successor(old: Agent, new: Agent, pending: Batch, reward: float) -> None:
+    """Refuse an agent that would misread the pending decisions, or could not learn from them."""
+    advice = "settle them first, with ledger.advance(ledger.clock + ledger.window)"
+    if old.schema and new.schema and old.schema.digest != new.schema.digest:
+        raise ValueError(
+            f"agent: the pending decisions were encoded with another schema; {advice}, or train "
+            "it on a Log or Table made with schema=ledger.agent.schema"
+        )
+    try:
+        copy.deepcopy(new).learn(unpack(pending.layout, pending.records), [reward])
+    except (KeyError, ValueError) as error:
+        raise ValueError(
+            f"agent: it cannot learn from the pending decisions ({error}); {advice}"
+        ) from error
+
+
+def rehearse(agent: Agent, context: Context, reward: float) -> None:
+    """Refuse now what a checkpoint would refuse a window from now, once the agent has learned."""
+    if agent._all_built_in:
+        return
+    with suppress(Exception):  # a copy that cannot be made, or cannot learn this, shows nothing
+        agent = copy.deepcopy(agent)
+        agent.learn(agent.act(context), [reward] * len(context))
+    check_savable(agent)
