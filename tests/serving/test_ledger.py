@@ -133,11 +133,12 @@ def test_its_log_refuses_an_agent_with_another_schema(tmp_path, options):
 def test_an_agent_with_another_schema_takes_over_no_pending_decision():
     ledger, other = Ledger(first := trained(), 1), trained(dict(reversed(ROWS.items())))
     ledger.act(ROWS, now=0)
+    ledger.act(first.schema.encode(ROWS), now=0)
     with pytest.raises(ValueError, match=r"another schema; settle them first"):
         ledger.agent = other
     ledger.advance(1)
     ledger.agent = other
-    assert (first.learned, ledger.agent.learned) == (8, 4)
+    assert (first.learned, ledger.agent.learned) == (12, 4)
 
 
 @pytest.mark.parametrize("dimension", [3, 5])

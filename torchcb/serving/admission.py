@@ -7,7 +7,8 @@ from typing import Any
 from torchcb.agents import Agent
 from torchcb.core import Context
 from torchcb.core.state import check_savable
-from torchcb.serving.pending import Batch, unpack
+from torchcb.serving.named import is_named
+from torchcb.serving.pending import Batch, encoded, unpack
 
 
 def check_agent(agent: Any) -> None:
@@ -15,16 +16,19 @@ def check_agent(agent: Any) -> None:
         raise ValueError(f"agent: expected a torchcb.Agent, got {type(agent).__name__}")
 
 
-def check_successor(old: Agent, new: Agent, pending: Batch, reward: float) -> None:
+def check_successor(old: Agent, new: Agent, pending: list[Batch], reward: float) -> None:
     """Refuse an agent that would misread the pending decisions, or could not learn from them."""
     advice = "settle them first, with ledger.advance(ledger.clock + ledger.window)"
-    if old.schema and new.schema and old.schema.digest != new.schema.digest:
+    tensors = not all(is_named(batch.layout) for batch in pending)
+    if tensors and old.schema and new.schema and old.schema.digest != new.schema.digest:
         raise ValueError(
             f"agent: the pending decisions were encoded with another schema; {advice}, or train "
             "it on a Log or Table made with schema=ledger.agent.schema"
         )
     try:
-        copy.deepcopy(new).learn(unpack(pending.layout, pending.records), [reward])
+        trial = copy.deepcopy(new) if pending else new
+        for batch in pending:
+            trial.learn(encoded(unpack(batch.layout, batch.records), trial), [reward])
     except (KeyError, ValueError) as error:
         raise ValueError(
             f"agent: it cannot learn from the pending decisions ({error}); {advice}"

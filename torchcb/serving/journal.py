@@ -7,18 +7,21 @@ from itertools import takewhile
 from pathlib import Path
 
 import numpy as np
+import torch
 from torch import Tensor
 
-from torchcb.core import Decision
+from torchcb.core import Decision, Requests
 from torchcb.core.files import naming
 from torchcb.data import Column, Schema, find, parse
 from torchcb.data.schema import as_numbers
-from torchcb.serving.pending import EXTRA, to_columns
+from torchcb.serving.named import to_json
+from torchcb.serving.pending import EXTRA, Batch, from_columns, pack, to_columns
 
-#: Every line has this key, whose value is the format's version.
-MARK, FORMAT = "torchcb_log", 1
-#: And this one, whose value is the digest of the agent's schema, or "" if it has none.
+#: Every line has this key, whose value is the format's version: 1 for tensors, 2 for raw requests.
+MARK, FORMAT, NAMED_FORMAT = "torchcb_log", 1, 2
+#: Those of format 1 have this one too, the digest of the agent's schema, or "" if it has none.
 DIGEST = "torchcb_schema"
+NOT_COLUMNS = ("id", "time", "reward", MARK, DIGEST, "name", "context", "actions")
 BINARY = getattr(os, "O_BINARY", 0)  # Windows alone has it
 
 
@@ -29,6 +32,8 @@ def lines(
     reward: Tensor,
     schema: Schema | None,
 ) -> bytes:
+    if (requests := decision.context.requests) is not None:
+        return _named_lines(ids, times, decision, reward, requests)
     tensors = {"reward": reward} | to_columns(decision)
     columns = {"id": ids, "time": times, MARK: [FORMAT] * len(ids)}
     columns[DIGEST] = [schema.digest if schema else ""] * len(ids)
@@ -37,6 +42,42 @@ def lines(
     # One call is faster than one a row. Within a text, these quotation marks would be escaped.
     text = json.dumps(rows, separators=(",", ":"), check_circular=False)
     return (text[1:-1].replace('},{"id":', '}\n{"id":') + "\n").encode()
+
+
+def _named_lines(
+    ids: Sequence[str],
+    times: Sequence[float],
+    decision: Decision,
+    reward: Tensor,
+    requests: Requests,
+) -> bytes:
+    probs = zip(decision.probs.tolist(), requests.actions, strict=True)
+    columns: dict[str, Sequence[object]] = {
+        "id": ids,
+        "time": times,
+        MARK: [NAMED_FORMAT] * len(ids),
+        "reward": reward.tolist(),
+        "action": decision.action.tolist(),
+        "name": decision.names,
+        "propensity": decision.propensity.tolist(),
+        "probs": [padded[: len(offer)] for padded, offer in probs],
+        "context": requests.rows,
+        "actions": requests.actions,
+    }
+    rows = (dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True))
+    return ("\n".join(map(to_json, rows)) + "\n").encode()
+
+
+def parse_line(line: bytes, round: int) -> tuple[Batch, int | None]:
+    """The decision on a line, and its round if the line has one. If not, it counts as `round`."""
+    fields, requests = json.loads(line), None
+    if fields.get(MARK) == NAMED_FORMAT:
+        requests = Requests.of(fields["context"], fields["actions"])
+    values = {"round": round} | {n: value for n, value in fields.items() if n not in NOT_COLUMNS}
+    columns = {name: torch.from_numpy(np.array([value])) for name, value in values.items()}
+    layout, records = pack(from_columns(columns, requests))
+    batch = Batch(layout, [fields["id"]], [fields["time"]], records, [fields["reward"]])
+    return batch, fields.get("round")
 
 
 def read_digest(columns: Mapping[str, np.ndarray]) -> str | None:

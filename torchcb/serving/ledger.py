@@ -33,6 +33,7 @@ from torchcb.serving.folder import (
     without_checkpoint,
 )
 from torchcb.serving.ids import as_ids, new_ids, unused
+from torchcb.serving.named import offering_all
 from torchcb.serving.pending import Batch, pack
 from torchcb.serving.recovery import resume
 from torchcb.serving.replay import Replay
@@ -125,8 +126,7 @@ class Ledger:
             self._replay.catch_up()
             if self.folder:
                 check_savable(agent)
-            for pending in self._store.oldest():
-                check_successor(self.agent, agent, pending, self.default)
+            check_successor(self.agent, agent, self._store.samples(), self.default)
             self._replay.agent = agent
             self._checkpoint()
 
@@ -166,20 +166,25 @@ class Ledger:
         mask: Any = None,
         choices: Any = None,
         *,
+        actions: Any = None,
         now: float | None = None,
         ids: Any = None,
     ) -> tuple[list[str], Decision]:
         """Decide as `Agent.act` does. Returns an id for each round, and the decision.
 
+        Raw rows are kept and logged as they came, with their actions' names.
         Your own `ids` are texts or whole numbers, which you must never use twice.
         """
         with self._call():
-            context = self.agent.as_context(x, action_features, mask, choices)
+            if all(part is None for part in (action_features, mask, choices, actions)):
+                x = offering_all(x, self.agent.schema)
+            context = self.agent.as_context(x, action_features, mask, choices, actions=actions)
             size, store = len(context), self._store
             ids = new_ids(store.state.decisions, size) if ids is None else unused(ids, size, store)
             if self.folder and not store.state.decisions:
                 rehearse(self.agent, context, self.default)
-            if not self.agent.rounds:  # a reduction's warm start shows in none of its counts
+            # A reduction's warm start shows in none of its counts.
+            if not self.agent.rounds and hasattr(self.agent, "warm_start"):
                 self._replay.checkpoint(self._settings(), diverged=True)
             clock = self._pass_time(now)
             if len(self) + size > self.capacity:
@@ -190,7 +195,7 @@ class Ledger:
             layout, records = pack(decision := self.agent.act(context))
             if self.folder is None:
                 count, advice = len(self) + size, "shorten the window, or give the ledger a folder"
-                needed = count * (len(records[0]) + OVERHEAD)
+                needed = count * (sum(map(len, records)) // size + OVERHEAD)
                 check_memory("ledger", f"{count:,} pending decisions", needed, advice)
             with store.transaction() as state:
                 state.clock = clock

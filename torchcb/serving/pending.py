@@ -1,17 +1,18 @@
 """Decisions that wait for their rewards, each packed into a few bytes of its own."""
 
-import json
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from functools import lru_cache
+from dataclasses import replace
 from itertools import chain, groupby
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 from torch import Tensor
 
-from torchcb.core import Context, Decision
+from torchcb.agents import Agent
+from torchcb.core import Context, Decision, Requests
 from torchcb.core.tensor_dict import nested
+from torchcb.serving import named
+from torchcb.serving.records import from_table, record_type, to_table
 
 EXTRA = "extras."
 
@@ -20,7 +21,7 @@ class Batch(NamedTuple):
     """Decisions of one shape. Batches may differ in shape, as when K varies.
 
     Attributes:
-        layout: JSON that lists the name, type and shape of each of a record's fields.
+        layout: Says how to read the records.
         rewards: None for a decision that has none yet.
     """
 
@@ -32,18 +33,20 @@ class Batch(NamedTuple):
 
 
 def to_columns(decision: Decision) -> dict[str, Tensor]:
-    """Every (B, ...) tensor of a decision, by name."""
-    parts = decision.context.tensors()
+    """Every (B, ...) tensor of a decision, by name, but none that its raw requests give again."""
+    context = decision.context
+    parts = context.tensors() if context.requests is None else {"round": context.round}
     parts |= {name: getattr(decision, name) for name in ("action", "propensity", "probs")}
     return parts | {EXTRA + name: extra for name, extra in decision.extras.items()}
 
 
-def from_columns(columns: Mapping[str, Tensor]) -> Decision:
+def from_columns(columns: Mapping[str, Tensor], requests: Requests | None = None) -> Decision:
     """The decision that `to_columns` took apart."""
     parts: dict[str, Any] = dict(columns)
     extras = {n.removeprefix(EXTRA): parts.pop(n) for n in columns if n.startswith(EXTRA)}
     action, propensity, probs = parts.pop("action"), parts.pop("propensity"), parts.pop("probs")
-    return Decision(Context(**nested(parts)), action, propensity, probs, extras)
+    context = Context(**nested(parts), requests=requests)
+    return Decision(context, action, propensity, probs, extras)
 
 
 def joined(batches: Iterable[Batch]) -> Iterator[Batch]:
@@ -53,26 +56,35 @@ def joined(batches: Iterable[Batch]) -> Iterator[Batch]:
         yield Batch(layout, *(list(chain.from_iterable(column)) for column in columns))
 
 
+def split(batch: Batch) -> list[Batch]:
+    """Parts that can each be learned at once."""
+    if not named.is_named(batch.layout):
+        return [batch]
+    layout, ids, times, records, rewards = batch
+    return [Batch(layout, ids[s], times[s], records[s], rewards[s]) for s in named.spans(records)]
+
+
 def pack(decision: Decision) -> tuple[str, list[bytes]]:
     """The layout of a decision's rounds, and the record of each."""
-    arrays = {name: _as_array(column) for name, column in to_columns(decision).items()}
-    layout = json.dumps([(name, a.dtype.str, a.shape[1:]) for name, a in arrays.items()])
-    records = np.empty(len(decision), record_type(layout))
-    for name, part in arrays.items():
-        records[name] = part
-    return layout, records.view(f"V{records.itemsize}").tolist()
+    if (requests := decision.context.requests) is not None:
+        return named.pack(to_columns(decision), requests)
+    layout, table = to_table(to_columns(decision))
+    return layout, table.view(f"V{table.itemsize}").tolist()
 
 
 def unpack(layout: str, records: Iterable[bytes]) -> Decision:
     """The decision whose rounds are in these records, which may be joined."""
-    table = np.frombuffer(b"".join(records), dtype := record_type(layout))
-    return from_columns({name: torch.from_numpy(table[name].copy()) for name in dtype.names or ()})
+    if named.is_named(layout):
+        return from_columns(*named.unpack(layout, b"".join(records)))
+    return from_columns(from_table(np.frombuffer(b"".join(records), record_type(layout))))
 
 
-@lru_cache(maxsize=1024)
-def record_type(layout: str) -> np.dtype:
-    return np.dtype([(name, kind, tuple(shape)) for name, kind, shape in json.loads(layout)])
-
-
-def _as_array(column: Tensor) -> np.ndarray:
-    return (column.float() if column.dtype == torch.bfloat16 else column).numpy(force=True)
+def encoded(decision: Decision, agent: Agent) -> Decision:
+    """An unpacked decision, with any raw requests as this agent encodes them now."""
+    if decision.context.requests is None:
+        # The catalogue may have grown since, and new names go at its end.
+        names = agent.schema.actions[: decision.probs.shape[-1]] if agent.schema else None
+        return replace(decision, catalogue=names or None)
+    context = agent.as_context(decision.context.requests)
+    context.round = decision.context.round.to(context.device)
+    return replace(decision, context=context)

@@ -5,15 +5,12 @@ the log ahead of the database too, and so can copying a folder that is in use.
 """
 
 import copy
-import json
 import os
 from contextlib import suppress
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-import torch
 from torch import nn
 
 from torchcb.agents import Agent
@@ -21,13 +18,12 @@ from torchcb.core.files import remove_abandoned
 from torchcb.serving import journal
 from torchcb.serving.clock import Clock
 from torchcb.serving.folder import CHECKPOINT, DATABASE, LOG
-from torchcb.serving.pending import Batch, from_columns, joined, pack, unpack
+from torchcb.serving.pending import Batch, encoded, joined, unpack
 from torchcb.serving.replay import Replay
 from torchcb.serving.store import State, Store
 from torchcb.storage import saving
 from torchcb.storage.migrations import ledger as migration
 
-NOT_DECISION = ("id", "time", "reward", journal.MARK, journal.DIGEST)
 #: The most lines that are held and learned from at once.
 BATCH = 4096
 
@@ -96,7 +92,7 @@ def _recover_tail(replay: Replay, log: Path, settings: dict[str, Any]) -> None:
     """Settle each whole line after the known ones with its reward, and cut off a torn one."""
     while lines := list(islice(journal.whole_lines(log, replay.log_size), BATCH)):
         try:
-            logged = [_parse(line) for line in lines]
+            logged = [journal.parse_line(line, replay.agent.rounds) for line in lines]
         except (ValueError, TypeError, KeyError) as error:
             raise ValueError(
                 f"{log}: expected a ledger's lines after byte {replay.log_size:,}, got something "
@@ -108,10 +104,12 @@ def _recover_tail(replay: Replay, log: Path, settings: dict[str, Any]) -> None:
 
 
 def _settle(
-    replay: Replay, logged: list[tuple[Batch, int]], size: int, settings: dict[str, Any]
+    replay: Replay, logged: list[tuple[Batch, int | None]], size: int, settings: dict[str, Any]
 ) -> None:
     agent, store, default = replay.agent, replay.store, settings["default"]
-    if (rounds := 1 + max(round for _, round in logged)) > agent.rounds:
+    unknown = sum(round is None and line.ids[0] not in store for line, round in logged)
+    last = max((round for _, round in logged if round is not None), default=-1)
+    if (rounds := max(agent.rounds, last + 1) + unknown) > agent.rounds:
         agent.rounds = rounds
         agent.reseed(agent.seed)  # its next draws were used for these
     replay.checkpoint(settings)
@@ -128,20 +126,11 @@ def _settle(
     replay.catch_up()
 
 
-def _parse(line: bytes) -> tuple[Batch, int]:
-    """The decision on a line, and its round."""
-    fields = json.loads(line)
-    names = [name for name in fields if name not in NOT_DECISION]
-    columns = {name: torch.from_numpy(np.array([fields[name]])) for name in names}
-    layout, records = pack(from_columns(columns))
-    batch = Batch(layout, [fields["id"]], [fields["time"]], records, [fields["reward"]])
-    return batch, fields["round"]
-
-
 def _learns_from(agent: Agent, line: Batch) -> bool:
     """Whether the agent can learn from a line, which lacks its `extras`. A reduction cannot."""
     try:
-        copy.deepcopy(agent).learn(unpack(line.layout, line.records), line.rewards)
+        trial = copy.deepcopy(agent)
+        trial.learn(encoded(unpack(line.layout, line.records), trial), line.rewards)
     except KeyError:
         return False
     except ValueError:  # it refuses this row, which says nothing of the others

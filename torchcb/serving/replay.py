@@ -16,7 +16,7 @@ from torchcb.core import Decision
 from torchcb.core.files import keep_previous
 from torchcb.serving import journal
 from torchcb.serving.folder import CHECKPOINT, LOG, PREVIOUS, sync_folder
-from torchcb.serving.pending import unpack
+from torchcb.serving.pending import encoded, unpack
 from torchcb.serving.store import Event, Store
 from torchcb.storage import saving
 
@@ -58,8 +58,9 @@ class Replay:
                 if event.settled:
                     self._learn(decision, _as_reward(event.settled[2]))
                 else:  # acting moves the agent's streams, and some agents keep what they see
-                    self.agent.act(decision.context)
+                    self.agent.act(encoded(decision, self.agent).context)
                     self._rounds += len(decision)
+                self._follow_growth()
                 self._backlog += len(event.records)
                 self.applied, self.torn = number, False
 
@@ -67,7 +68,8 @@ class Replay:
         """Pass over the latest event, whose decisions the agent has just made."""
         self.applied = self.logged = self.store.state.events
         self._rounds += len(records)
-        self._backlog += len(records) * len(records[0])
+        self._backlog += sum(map(len, records))
+        self._follow_growth()
 
     def has_diverged(self) -> bool:
         """Whether the agent changed in a way that no event records.
@@ -109,6 +111,11 @@ class Replay:
         previous, self._saved = self._saved, self.applied
         return previous
 
+    def _follow_growth(self) -> None:
+        """A new name replaces the agent's schema and spec, and would do so again in a replay."""
+        if self.agent.schema is not self._schema:
+            self._expect_agent_as_it_is()
+
     def _expect_agent_as_it_is(self) -> None:
         self._schema = self.agent.schema
         places = [(self, "agent"), (self.agent, "schema"), *_places_of_settings(self.agent)]
@@ -126,7 +133,7 @@ class Replay:
     def _learn(self, decision: Decision, reward: Tensor) -> None:
         """Learn from every row that the agent accepts, so that one bad row cannot block all."""
         try:
-            self.agent.learn(decision, reward)
+            self.agent.learn(encoded(decision, self.agent), reward)
             self._learned += len(decision)
         except ValueError as error:
             if half := len(decision) // 2:

@@ -4,14 +4,14 @@ import json
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, field
-from itertools import count, groupby, islice, repeat, takewhile
+from itertools import chain, count, groupby, islice, repeat, takewhile
 from operator import itemgetter
 from pathlib import Path
 from typing import NamedTuple
 
 from torchcb.serving import database
 from torchcb.serving.clock import Clock
-from torchcb.serving.pending import Batch
+from torchcb.serving.pending import Batch, split
 
 #: Kept as SQLite's `user_version`, which is 0 until the tables are made.
 FORMAT = 1
@@ -151,9 +151,10 @@ class Store:
         self.state.pending -= len(found)
         return list(self._batches(found))
 
-    def oldest(self) -> list[Batch]:
-        """The first of the pending decisions, if there are any."""
-        return list(self._batches(self._execute(f"{ROWS} ORDER BY number LIMIT 1").fetchall()))
+    def samples(self) -> list[Batch]:
+        """The oldest pending decision of each layout."""
+        query = f"{ROWS} WHERE number IN (SELECT min(number) FROM pending GROUP BY layout)"
+        return list(self._batches(self._execute(query).fetchall()))
 
     def has_due(self, window: float, now: float) -> bool:
         return any(self._due(window, now))
@@ -167,7 +168,7 @@ class Store:
 
     def settle(self, batches: Iterable[Batch], default: float) -> None:
         """Append an event for each batch, in which it is logged and learned from."""
-        for layout, ids, times, records, held in batches:
+        for layout, ids, times, records, held in chain.from_iterable(map(split, batches)):
             rewards = [default if reward is None else reward for reward in held]
             self.record(layout, records, json.dumps([ids, times, rewards]))
             self.state.defaulted += (unpaid := held.count(None))
