@@ -76,7 +76,10 @@ def name_of(action: Action, place: int) -> str | int:
 
 
 def name_key(action: dict[str, Any]) -> str | None:
-    return next((key for key in NAME_KEYS if action.get(key) is not None), None)
+    for key in NAME_KEYS:
+        if action.get(key) is not None:
+            return key
+    return None
 
 
 def plain(value: Any, place: str, depth: int = 0) -> Any:
@@ -90,6 +93,8 @@ def plain(value: Any, place: str, depth: int = 0) -> Any:
         if abs(value) > 1e50:
             raise ValueError(f"{place}: expected a finite number of size at most 1e50, got {value}")
         return None if math.isnan(value) else value
+    if kind is dict and depth <= MAX_DEPTH and _is_flat(value):
+        return value.copy()
     if isinstance(value, Mapping | list | tuple | set | frozenset):
         _check_size(place, len(value), MAX_ENTRIES, "entries")
         _check_size(place, depth, MAX_DEPTH, "levels of lists and dicts")
@@ -98,6 +103,18 @@ def plain(value: Any, place: str, depth: int = 0) -> Any:
         entries = sorted(value, key=str) if isinstance(value, set | frozenset) else value
         return [plain(entry, place, depth + 1) for entry in entries]
     return plain(_unboxed(value, place), place, depth)
+
+
+def _is_flat(columns: dict[Any, Any]) -> bool:
+    """Whether it holds only texts and numbers that `plain` would leave as they are."""
+    for key, cell in columns.items():
+        if (kind := type(cell)) is str:
+            usual = len(cell) <= MAX_CHARACTERS
+        else:
+            usual = kind is int or (kind is float and abs(cell) <= 1e50)
+        if not usual or type(key) is not str:
+            return False
+    return len(columns) <= MAX_ENTRIES
 
 
 def _unboxed(value: Any, place: str) -> Any:
@@ -177,12 +194,14 @@ def _offer(actions: Sequence[Any]) -> list[Action]:
     _check_size("actions", len(actions), MAX_ACTIONS, "in a request")
     offer = [plain(action, f"action {number}") for number, action in enumerate(actions, 1)]
     seen = set()
-    for place, action in enumerate(offer):
-        if not isinstance(name := name_of(action, place), str | int) or name == "":
+    for action in offer:
+        if isinstance(action, dict):
+            if (key := name_key(action)) is None:
+                continue
+            action = action[key]
+        if not isinstance(name := action, (str, int)) or name == "":
             expected = "a text or a whole number as each name"
             raise ValueError(f"actions: expected {expected}, got {name!r:.60}")
-        if isinstance(action, dict) and not name_key(action):
-            continue
         if str(name) in seen:
             raise ValueError(f"actions: expected different names, got {name!r:.60} twice")
         seen.add(str(name))

@@ -1,9 +1,11 @@
 """Encode requests, which are raw rows and named actions, as contexts."""
 
 import json
+import marshal
 import re
 from collections.abc import Sequence
 from contextlib import suppress
+from functools import lru_cache
 from itertools import chain
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -105,17 +107,27 @@ def encode_requests(schema: "Schema", requests: Requests) -> Context:
 
 def open_actions(actions: Sequence[Action], kinds: dict[str, str]) -> Side:
     """The tokens and texts of (n,) actions, from their names and all their columns."""
-    encoded: list[tuple[Bag, str]] = []
-    for action in actions:
-        columns = dict(action) if isinstance(action, dict) else {"id": action}
-        name = columns.pop(key) if (key := name_key(columns)) else None
-        bag, text = _row(columns, kinds)
-        if name is None:
-            first = token(CONTENT, json.dumps(columns, sort_keys=True))
-        else:
-            first, text = token(NAME, as_text(name)), joined([in_words(name), text])
-        encoded.append(([(first, 1.0), *bag], text))
-    return _open_side(encoded, "actions")
+    # marshal gives each a key that tells 1 from 1.0 and True, far faster than it could be encoded.
+    places: dict[bytes, int] = {}
+    index = [places.setdefault(marshal.dumps(action, 2), len(places)) for action in actions]
+    given = tuple(kinds.items())
+    encoded = [(_short_action if len(key) < 512 else _action)(key, given) for key in places]
+    return _open_side(encoded, "actions", index)
+
+
+def _action(key: bytes, kinds: tuple[tuple[str, str], ...]) -> tuple[Bag, str]:
+    action = marshal.loads(key)
+    columns = action if isinstance(action, dict) else {"id": action}
+    name = columns.pop(column) if (column := name_key(columns)) else None
+    bag, text = _row(columns, dict(kinds))
+    if name is None:
+        first = token(CONTENT, json.dumps(columns, sort_keys=True))
+    else:
+        first, text = token(NAME, as_text(name)), joined([in_words(name), text])
+    return [(first, 1.0), *bag], text
+
+
+_short_action = lru_cache(2**14)(_action)
 
 
 def columns_of_tokens(schema: "Schema", tokens: Tensor, requests: Requests | None) -> list[str]:
@@ -156,10 +168,11 @@ def _row(row: dict[str, Any], kinds: dict[str, str]) -> tuple[Bag, str]:
     return bag, joined(texts)
 
 
-def _open_side(encoded: list[tuple[Bag, str]], place: str) -> Side:
+def _open_side(encoded: list[tuple[Bag, str]], place: str, index: list[int] | None = None) -> Side:
     bags, texts = zip(*encoded, strict=True)
-    tokens, values = Bags.of(bags, place).take(np.arange(len(bags)))
-    return Side(None, torch.from_numpy(tokens), torch.from_numpy(values), texts)
+    index = list(range(len(bags))) if index is None else index
+    tokens, values = Bags.of(bags, place).take(np.array(index))
+    return Side(None, torch.from_numpy(tokens), torch.from_numpy(values), [texts[i] for i in index])
 
 
 def _shows_k(actions: Side) -> bool:
