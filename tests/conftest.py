@@ -1,4 +1,11 @@
 import copy
+import http.client
+import json
+import os
+import signal
+import sys
+import time
+import warnings
 from collections import defaultdict
 from contextlib import contextmanager
 
@@ -70,3 +77,69 @@ def events():
         return dict(points)
 
     return events
+
+
+class Server:
+    """torchcb serve on a free port of loopback. It is forked, which spares it the imports."""
+
+    def __init__(self, *arguments):
+        from torchcb.cli import main
+        from torchcb.monitoring import live  # noqa: F401
+        from torchcb.serving.server import app, running  # noqa: F401
+
+        assert not any(str(argument).startswith("--host") for argument in arguments)
+        reading, writing = os.pipe()
+        with warnings.catch_warnings(action="ignore"):  # of forking beside threads
+            self.pid = os.fork()
+        if not self.pid:
+            status = 70
+            try:
+                sys.stdout, sys.stderr = open(writing, "w"), sys.__stderr__  # noqa: SIM115
+                status = main(["serve", *map(str, arguments), "--port", "0"])
+            finally:
+                os._exit(status)
+        os.close(writing)
+        with open(reading) as printed:
+            line = next((line for line in printed if line.startswith("Serving on")), None)
+        self.port = line and int(line.rpartition(":")[2])
+
+    def call(self, path, body=None, **headers):
+        """The status and the answer of a POST, or with no body, of a GET."""
+        connection = http.client.HTTPConnection("127.0.0.1", self.port, timeout=30)
+        text = json.dumps(body) if isinstance(body, dict | list) else body
+        headers = {"Content-Type": "application/json"} | {
+            name.replace("_", "-"): value for name, value in headers.items()
+        }
+        try:
+            connection.request("GET" if body is None else "POST", path, text, headers)
+            response = connection.getresponse()
+            is_json = response.getheader("Content-Type") == "application/json"
+            return response.status, (json.loads if is_json else bytes.decode)(response.read())
+        finally:
+            connection.close()
+
+    def wait_for(self, **counts):
+        for _ in range(1500):
+            if counts.items() <= (health := self.call("/health")[1]).items():
+                return health
+            time.sleep(0.02)
+        raise AssertionError(f"expected {counts}, got {health}")
+
+    def stop(self, number=signal.SIGTERM):
+        """Its exit status."""
+        if self.pid:
+            if self.port:
+                os.kill(self.pid, number)
+            self.status, self.pid = os.waitstatus_to_exitcode(os.waitpid(self.pid, 0)[1]), 0
+        return self.status
+
+
+@pytest.fixture
+def serve():
+    """Starts a `Server` with the command's arguments, and in the end kills any that still runs."""
+    if not hasattr(os, "fork"):
+        pytest.skip("needs fork")
+    servers = []
+    yield lambda *arguments: servers.append(Server(*arguments)) or servers[-1]
+    for server in servers:
+        server.stop(signal.SIGKILL)

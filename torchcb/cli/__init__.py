@@ -19,6 +19,7 @@ COMMANDS = {
     "sweep": "play a grid of problems, agents, options and seeds, here or on a Ray cluster",
     "report": "draw a sweep's regret curves, and write its tables",
     "evaluate": "estimate what a policy would have earned, from a log of decisions",
+    "serve": "put a live agent behind HTTP, with its log and its dashboard",
 }
 
 

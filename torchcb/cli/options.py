@@ -1,8 +1,12 @@
 """The options of torchcb train that name no class. Checking their spelling needs no torch."""
 
+import shlex
+import shutil
+import sys
 from argparse import ArgumentParser
 from collections.abc import Collection
 from difflib import get_close_matches
+from pathlib import Path
 from typing import Any
 
 OPENML = "openml:"
@@ -73,3 +77,10 @@ def check_known(name: str, option: str, known: Collection[str], listing: str) ->
         close = get_close_matches(option, known, n=1)
         advice = f"did you mean {close[0]}?" if close else f"{listing} lists them"
         raise ValueError(f"{name}: there is no such option; {advice}")
+
+
+def tensorboard_line(out: Path) -> str:
+    """The command to paste, which also works when this environment is not activated."""
+    beside = Path(sys.executable).with_name("tensorboard")
+    program = str(beside) if beside.exists() and not shutil.which("tensorboard") else "tensorboard"
+    return shlex.join([program, "--logdir", str(out)])

@@ -3,7 +3,6 @@
 import argparse
 import os
 import shlex
-import shutil
 import sys
 from functools import partial
 from itertools import pairwise
@@ -18,7 +17,14 @@ from torchcb.agents import Agent, SquareCB
 from torchcb.cli.components import PlainHelp, add_component, class_name, maker_of, parse_or_explain
 from torchcb.cli.configs import with_configs_read
 from torchcb.cli.describing import describe
-from torchcb.cli.options import COLUMN_LISTS, OPENML, add_run_options, add_table_options, read_kinds
+from torchcb.cli.options import (
+    COLUMN_LISTS,
+    OPENML,
+    add_run_options,
+    add_table_options,
+    read_kinds,
+    tensorboard_line,
+)
 from torchcb.core.checks import check_seed
 from torchcb.data.columns import counted
 from torchcb.data.text import UTF8
@@ -176,13 +182,6 @@ def problem_name(options: Namespace) -> str:
     if options.data:
         return Path(options.data.replace(OPENML, "openml")).name.split(".")[0]
     return options.env.class_path.rpartition(".")[2] if options.env else "digits"
-
-
-def tensorboard_line(out: Path) -> str:
-    """The command to paste, which also works when this environment is not activated."""
-    beside = Path(sys.executable).with_name("tensorboard")
-    program = str(beside) if beside.exists() and not shutil.which("tensorboard") else "tensorboard"
-    return shlex.join([program, "--logdir", str(out)])
 
 
 def summary(result: Result) -> str:

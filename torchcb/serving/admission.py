@@ -5,7 +5,7 @@ from contextlib import suppress
 from typing import Any
 
 from torchcb.agents import Agent
-from torchcb.core import Context
+from torchcb.core import Context, Requests
 from torchcb.core.state import check_savable
 from torchcb.serving.named import is_named
 from torchcb.serving.pending import Batch, encoded, unpack
@@ -14,6 +14,12 @@ from torchcb.serving.pending import Batch, encoded, unpack
 def check_agent(agent: Any) -> None:
     if not isinstance(agent, Agent):
         raise ValueError(f"agent: expected a torchcb.Agent, got {type(agent).__name__}")
+
+
+def check_teachable(name: str, wanted: object, agent: Agent) -> None:
+    """Refuse the option `name` for a reduction, which learns only from actions that it chose."""
+    if wanted and hasattr(agent, "warm_start"):
+        raise ValueError(f"{name}: {type(agent).__name__} learns only from its own choices")
 
 
 def check_successor(old: Agent, new: Agent, pending: list[Batch], reward: float) -> None:
@@ -35,7 +41,7 @@ def check_successor(old: Agent, new: Agent, pending: list[Batch], reward: float)
         ) from error
 
 
-def rehearse(agent: Agent, context: Context, reward: float) -> None:
+def rehearse(agent: Agent, context: Context | Requests, reward: float) -> None:
     """Refuse now what a checkpoint would refuse a window from now, once the agent has learned."""
     if agent._all_built_in:
         return

@@ -1,6 +1,7 @@
 """The ids under which decisions wait for their rewards."""
 
 import secrets
+from collections.abc import Sequence
 from numbers import Integral
 from typing import Any
 
@@ -14,21 +15,33 @@ def new_ids(first: int, count: int) -> list[str]:
 
 
 def as_ids(ids: Any) -> list[str]:
-    ids = ids.tolist() if hasattr(ids, "tolist") else ids
-    ids = ids if isinstance(ids, list | tuple | range) else [ids]
-    for id in ids:
-        if not isinstance(id, str | Integral):
-            raise ValueError(f"ids: expected texts or whole numbers, got {id!r:.60}")
-    return list(map(str, ids))
+    return [_as_text("ids", id) for id in _listed(ids)]
 
 
-def unused(given: Any, size: int, pending: Store) -> list[str]:
-    """The caller's own ids for `size` rounds, if none is pending or given twice."""
-    if len(ids := as_ids(given)) != size:
-        raise ValueError(f"ids: expected one for each of {size} rounds, got {len(ids)}")
+def check_unused(ids: list[str], store: Store) -> None:
+    """Refuse the caller's own ids if one is pending, or is given twice."""
     seen: set[str] = set()
     for id in ids:
-        if id in seen or id in pending:
-            raise ValueError(f"ids: expected new ones, got {id!r} again")
+        if id in seen or store.is_open(id):
+            raise ValueError(f"ids: expected new ones, got {id!r:.80} again")
         seen.add(id)
-    return ids
+
+
+def one_each(name: str, given: Any, size: int) -> list[str | None]:
+    """A text or None for each of `size` rounds. Whole numbers become texts."""
+    if given is None:
+        return [None] * size
+    if len(listed := _listed(given)) != size:
+        raise ValueError(f"{name}: expected one for each of {size} rounds, got {len(listed)}")
+    return [None if each is None else _as_text(name, each) for each in listed]
+
+
+def _listed(given: Any) -> Sequence[Any]:
+    given = given.tolist() if hasattr(given, "tolist") else given
+    return given if isinstance(given, list | tuple | range) else [given]
+
+
+def _as_text(name: str, value: Any) -> str:
+    if not isinstance(value, str | Integral):
+        raise ValueError(f"{name}: expected texts or whole numbers, got {value!r:.60}")
+    return str(value)

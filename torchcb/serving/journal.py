@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import takewhile
 from pathlib import Path
 
@@ -32,26 +32,22 @@ def lines(
     reward: Tensor,
     schema: Schema | None,
 ) -> bytes:
-    if (requests := decision.context.requests) is not None:
-        return _named_lines(ids, times, decision, reward, requests)
     tensors = {"reward": reward} | to_columns(decision)
     columns = {"id": ids, "time": times, MARK: [FORMAT] * len(ids)}
     columns[DIGEST] = [schema.digest if schema else ""] * len(ids)
     columns |= {name: part.tolist() for name, part in tensors.items() if not name.startswith(EXTRA)}
-    rows = [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
-    # One call is faster than one a row. Within a text, these quotation marks would be escaped.
-    text = json.dumps(rows, separators=(",", ":"), check_circular=False)
-    return (text[1:-1].replace('},{"id":', '}\n{"id":') + "\n").encode()
+    return _as_lines(columns)
 
 
-def _named_lines(
+def named_lines(
     ids: Sequence[str],
     times: Sequence[float],
     decision: Decision,
     reward: Tensor,
-    requests: Requests,
+    stored: Iterable[tuple[int, bytes, bytes, bytes, bytes]],
 ) -> bytes:
-    probs = zip(decision.probs.tolist(), requests.actions, strict=True)
+    """`stored` is what `named.fields` gives, which has each row and its actions as JSON already."""
+    counts, _, _, rows, offers = zip(*stored, strict=True)
     columns: dict[str, Sequence[object]] = {
         "id": ids,
         "time": times,
@@ -60,12 +56,20 @@ def _named_lines(
         "action": decision.action.tolist(),
         "name": decision.names,
         "propensity": decision.propensity.tolist(),
-        "probs": [padded[: len(offer)] for padded, offer in probs],
-        "context": requests.rows,
-        "actions": requests.actions,
+        "probs": [probs[:k] for probs, k in zip(decision.probs.tolist(), counts, strict=True)],
     }
-    rows = (dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True))
-    return ("\n".join(map(to_json, rows)) + "\n").encode()
+    heads = _as_lines(columns).splitlines()
+    return b"".join(
+        b'%s,"context":%s,"actions":%s}\n' % (head[:-1], row, offer)
+        for head, row, offer in zip(heads, rows, offers, strict=True)
+    )
+
+
+def _as_lines(columns: Mapping[str, Sequence[object]]) -> bytes:
+    """The first column is "id", and none holds dicts."""
+    rows = [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
+    # One call is faster than one a row. Within a text, these quotation marks would be escaped.
+    return (to_json(rows)[1:-1].replace('},{"id":', '}\n{"id":') + "\n").encode()
 
 
 def parse_line(line: bytes, round: int) -> tuple[Batch, int | None]:

@@ -1,59 +1,57 @@
 """Join rewards that come late to the decisions that earned them."""
 
-import math
-import os
 import secrets
-import weakref
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+import time
+from collections.abc import Callable, Iterable, Sequence
 from itertools import compress
 from os import PathLike
 from pathlib import Path
-from threading import RLock
 from typing import Any, Self
 
 import torch
 from torch import nn
 
 from torchcb.agents import Agent
-from torchcb.core import Decision
-from torchcb.core.checks import as_tensor, check_count, check_finite, check_number, check_shape
-from torchcb.core.files import locking
+from torchcb.core import Context, Decision, Requests
+from torchcb.core.checks import as_tensor, check_finite, check_range, check_shape
 from torchcb.core.memory import check_memory
 from torchcb.core.state import check_savable
-from torchcb.serving import database, forking
-from torchcb.serving.admission import check_agent, check_successor, rehearse
-from torchcb.serving.clock import Clock
+from torchcb.serving.admission import check_agent, check_successor, check_teachable, rehearse
+from torchcb.serving.answers import Answer, Retries
+from torchcb.serving.errors import blaming_request
+from torchcb.serving.exploring import explored
 from torchcb.serving.folder import (
     CHECKPOINT,
-    DATABASE,
+    LOG,
     has_files,
     make_folder,
     read_checkpoint,
     without_checkpoint,
 )
-from torchcb.serving.ids import as_ids, new_ids, unused
+from torchcb.serving.ids import as_ids, check_unused, new_ids, one_each
 from torchcb.serving.named import offering_all
+from torchcb.serving.peers import Peer
 from torchcb.serving.pending import Batch, pack
 from torchcb.serving.recovery import resume
 from torchcb.serving.replay import Replay
-from torchcb.serving.store import State, Store
+from torchcb.serving.store import State
+from torchcb.serving.upkeep import Upkeep
 
-SETTINGS = ("window", "default", "hold", "capacity", "checkpoint_every")
-#: The most decisions that are unpacked and learned from at once.
-BATCH = 4096
 #: About how many bytes the database adds to a decision, with its id and its reward.
 OVERHEAD = 150
+#: Rewards that add up are at most this large, so that their sum is finite.
+MAX_REWARD = 1e50
 
 
-class Ledger:
+class Ledger(Upkeep):
     """Hands out an agent's decisions under ids, and has it learn from each exactly once.
 
     With a folder, what `act` or `reward` has returned for survives a kill or a power cut.
 
     Time is the number `now`: by default the wall clock, in seconds, or else your own, in any unit.
     The ledger's clock is the largest `now` so far, and every call first settles the decisions whose
-    windows have closed. Threads may share a ledger; a forked process may not.
+    windows have closed, unless `start` has left that to a thread. Threads may share a ledger; a
+    forked process may not.
 
     Args:
         agent: Acts and learns.
@@ -65,6 +63,9 @@ class Ledger:
         capacity: The most pending decisions. Beyond it, `act` refuses.
         checkpoint_every: Seconds of wall-clock time between checkpoints of the agent; 0 for one
             each call. Loading replays what came after the last.
+        explore: The share of decisions that are drawn uniformly from the actions on offer, so
+            that the log can judge other policies. The logged probabilities include it.
+        dashboard: Write TensorBoard's events into the folder.
     """
 
     def __init__(
@@ -76,9 +77,14 @@ class Ledger:
         hold: bool = True,
         capacity: int = 1_000_000,
         checkpoint_every: float = 30.0,
+        explore: float = 0.0,
+        dashboard: bool = False,
     ) -> None:
         check_agent(agent)
-        self._configure(window, default, hold, capacity, checkpoint_every)
+        self._configure(window, default, hold, capacity, checkpoint_every, explore)
+        check_teachable("explore", explore, agent)
+        if dashboard and folder is None:
+            raise ValueError("dashboard: expected a folder to write it in, got none")
         path = None if folder is None else Path(folder).expanduser().absolute()
         if path is not None:
             make_folder(path)
@@ -88,6 +94,7 @@ class Ledger:
             with self._store.creating(State(secrets.token_hex(16))):
                 self._replay = Replay(self._store, agent, path)
             self._checkpoint()
+            self._open_dashboard(dashboard, claim)
 
     @classmethod
     def load(
@@ -96,6 +103,7 @@ class Ledger:
         module: nn.Module | None = None,
         *,
         short_log: bool = False,
+        dashboard: bool = False,
         **own: Any,
     ) -> Self:
         """Continue from the last call that returned, however the ledger was stopped.
@@ -112,6 +120,8 @@ class Ledger:
             saved = read_checkpoint(folder)
             ledger._configure(**saved["settings"])
             ledger._replay = resume(ledger._connect(claim), folder, saved, module, own, short_log)
+            ledger._saved_settings = ledger._settings()
+            ledger._open_dashboard(dashboard, claim)
         return ledger
 
     @property
@@ -122,8 +132,9 @@ class Ledger:
     @agent.setter
     def agent(self, agent: Agent) -> None:
         check_agent(agent)
+        check_teachable("explore", self.explore or self._peers, agent)
         with self._running():
-            self._replay.catch_up()
+            self._catch_up()
             if self.folder:
                 check_savable(agent)
             check_successor(self.agent, agent, self._store.samples(), self.default)
@@ -145,6 +156,24 @@ class Ledger:
         state = self._store.state
         settled = {"rewarded": state.rewarded, "defaulted": state.defaulted}
         return settled | {"refused": self._replay.refused, "ignored": state.ignored}
+
+    @property
+    def status(self) -> dict[str, float]:
+        """The `counts` and more, without waiting for a call in progress.
+
+        The "decisions" ever made; those "pending", and the "backlog" among them whose windows have
+        closed; the ignored rewards that were "late" or unknown; the sum of the settled "reward";
+        the decisions "followed" in other logs; and the rewards that the agent has "learned".
+        """
+        state = self._store.state
+        names = ("decisions", "pending", "late", "reward", "followed")
+        more = {"backlog": self._backlog, "learned": self.agent.learned}
+        return {name: getattr(state, name) for name in names} | self.counts | more
+
+    @property
+    def error(self) -> str | None:
+        """Why the thread of `start` cannot go on, such as a full disk. It keeps trying."""
+        return self._worker.error if self._worker else None
 
     def __len__(self) -> int:
         """The number of pending decisions."""
@@ -175,57 +204,102 @@ class Ledger:
         Raw rows are kept and logged as they came, with their actions' names.
         Your own `ids` are texts or whole numbers, which you must never use twice.
         """
+        start = time.perf_counter()
         with self._call():
             if all(part is None for part in (action_features, mask, choices, actions)):
                 x = offering_all(x, self.agent.schema)
             context = self.agent.as_context(x, action_features, mask, choices, actions=actions)
-            size, store = len(context), self._store
-            ids = new_ids(store.state.decisions, size) if ids is None else unused(ids, size, store)
-            if self.folder and not store.state.decisions:
-                rehearse(self.agent, context, self.default)
-            # A reduction's warm start shows in none of its counts.
-            if not self.agent.rounds and hasattr(self.agent, "warm_start"):
-                self._replay.checkpoint(self._settings(), diverged=True)
-            clock = self._pass_time(now)
-            if len(self) + size > self.capacity:
-                raise ValueError(
-                    f"capacity: expected at most {self.capacity:,} pending decisions, got "
-                    f"{len(self):,} and {size:,} more; raise it, or shorten the window"
-                )
-            layout, records = pack(decision := self.agent.act(context))
-            if self.folder is None:
-                count, advice = len(self) + size, "shorten the window, or give the ledger a folder"
-                needed = count * (sum(map(len, records)) // size + OVERHEAD)
-                check_memory("ledger", f"{count:,} pending decisions", needed, advice)
-            with store.transaction() as state:
-                state.clock = clock
-                store.add(Batch(layout, ids, [clock.time] * size, records, [None] * size))
-                store.record(layout, records)
-            self._replay.acted(records)
-        return ids, decision
+            given = None if ids is None else as_ids(ids)
+            made = self._decide(context, one_each("ids", given, len(context)), now)
+        if self.dashboard:
+            self.dashboard.timings.append(time.perf_counter() - start)
+        return made
 
-    def reward(self, ids: Any, reward: Any, *, now: float | None = None) -> list[bool]:
+    def decide(
+        self, rows: Any, actions: Any = None, *, now: float | None = None, ids: Any = None
+    ) -> list[Answer]:
+        """As `act` for raw rows, but safe to retry. Returns each one's id, action and propensity.
+
+        A request that comes again with your own id gets the answer that it got before, if it is
+        among the latest `capacity` that had one. An id of None asks for a new one.
+        """
+        with self._call():
+            with blaming_request():
+                given = offering_all(rows, self.agent.schema) if actions is None else rows
+                requests = given if isinstance(given, Requests) else Requests.of(given, actions)
+                ids = one_each("ids", ids, len(requests))
+            retries = Retries(self._store, requests, ids)
+
+            def remember(ids: list[str], decision: Decision) -> None:
+                answers = map(Answer, ids, decision.names, decision.propensity.tolist())
+                retries.remember(list(answers), self.capacity)
+
+            if new := retries.new:
+                requests = requests if len(new) == len(requests) else requests[new]
+                self._decide(requests, [ids[place] for place in new], now, remember)
+        return list(filter(None, retries.answers))
+
+    def reward(
+        self, ids: Any, reward: Any, *, now: float | None = None, event: Any = None
+    ) -> list[bool]:
         """Take the reward of one id, or of each of many. Returns whether each one counts.
 
-        Only a decision's first reward counts, and only before its window closes.
+        A reward counts only before its decision's window closes. Those of different events add
+        up, such as a "click" and a "purchase", and a repeat of an event does not count. `event` is
+        one name, or one for each id. No name is an event too.
         """
         ids, rewards = as_ids(ids), torch.atleast_1d(as_tensor("reward", reward, "cpu").double())
         check_shape("reward", rewards, (len(ids),))
         check_finite("reward", rewards)
+        event = [event] * len(ids) if isinstance(event, str) else event
+        events = one_each("event", event, len(ids))
+        if any(name is not None for name in events):
+            if not self.hold:
+                raise ValueError("event: rewards add up only with hold=True")
+            check_range("reward", rewards, -MAX_REWARD, MAX_REWARD, "a size of at most 1e50")
         with self._call():
             clock, store = self._pass_time(now), self._store
+            closed = store.due(self.window, clock.time).stop - 1 if self._worker else 0
             with store.transaction() as state:
-                counted = list(map(store.reward, ids, rewards.tolist()))
+                paid = zip(ids, rewards.tolist(), events, strict=True)
+                counted = [store.reward(*each, closed) for each in paid]
+                ignored = [id for id, counts in zip(ids, counted, strict=True) if not counts]
                 state.clock = clock
-                state.ignored += counted.count(False)
+                state.ignored += len(ignored)
+                state.late += sum(not store.is_open(id, closed) for id in ignored)
                 if not self.hold:
                     store.settle(store.take(compress(ids, counted)), self.default)
         return counted
 
+    def start(self, follow: Iterable[str | PathLike[str]] = ()) -> Self:
+        """From now on, close windows, learn and write checkpoints in a thread, by the wall clock.
+
+        The thread works in short turns between the calls. It also learns from the logs that it is
+        to `follow`, which other ledgers write, and reads each line once, also across restarts.
+        """
+        logs = [follow] if isinstance(follow, str | PathLike) else list(follow)
+        with self._running():
+            check_teachable("follow", logs, self.agent)
+            if self._worker or not self.hold:
+                why = "has been started already" if self._worker else "needs hold=True to start"
+                raise ValueError(f"ledger: it {why}")
+            self._moved(None)
+            own = self.folder and self.folder / LOG
+            self._start([Peer(Path(log).expanduser().absolute(), own) for log in logs])
+        return self
+
+    def configure(self, **settings: Any) -> None:
+        """Check and change the constructor's settings, such as `window` or `explore`."""
+        with self._call():
+            check_teachable("explore", settings.get("explore"), self.agent)
+            if self._worker and not settings.get("hold", True):
+                raise ValueError("hold: a ledger that has been started needs it")
+            self._configure(**self._settings() | settings)
+
     def advance(self, now: float | None = None) -> None:
         """Let time pass, with no decision and no reward."""
         with self._call():
-            clock = self._pass_time(now)
+            self._settle(clock := self._moved(now))
             with self._store.transaction() as state:
                 state.clock = clock
 
@@ -242,7 +316,7 @@ class Ledger:
         with self._running():
             if self.folder is None:
                 raise ValueError("folder: this ledger has none to save in")
-            self._replay.catch_up()
+            self._catch_up()
             self._checkpoint()
 
     def close(self) -> None:
@@ -250,90 +324,45 @@ class Ledger:
 
         If the checkpoint cannot be written, the ledger stays open for another try.
         """
-        if os.getpid() == self._process:
-            with self._mutex:
-                if self.folder is not None and self._close.alive and not self._replay.torn:
-                    self.save()
-                self._release()
+        self._release(save=True)
 
-    def _configure(
-        self, window: float, default: float, hold: bool, capacity: int, checkpoint_every: float
-    ) -> None:
-        self.window, self.hold = check_number("window", window, above=True), bool(hold)
-        self.default = check_number("default", default, -math.inf)
-        self.capacity = check_count("capacity", capacity)
-        self.checkpoint_every = check_number("checkpoint_every", checkpoint_every)
-        self._saved_settings = self._settings()
-
-    @contextmanager
-    def _opening(self, folder: Path | None) -> Iterator[ExitStack]:
-        """Take the folder. Yields what `close` lets go of, as does a block that raises."""
-        self.folder, self._process, self._mutex = folder, os.getpid(), RLock()
-        self._overdue, self._path = False, folder and folder / DATABASE
-        forking.guard(self)
-        with ExitStack() as claim, database.explaining(self._path):
-            if folder is not None:
-                claim.enter_context(locking(folder, f"folder: another ledger is open in {folder}"))
-            yield claim
-            self._close = weakref.finalize(self, claim.pop_all().close)
-            self._close.atexit = False  # a user's own exit handler may still call the ledger
-
-    def _connect(self, claim: ExitStack) -> Store:
-        self._store = Store(self._path)
-        claim.callback(self._store.connection.close)
-        return self._store
-
-    def _release(self) -> None:
-        if os.getpid() == self._process:
-            with self._mutex:
-                self._close()
-
-    @contextmanager
-    def _running(self) -> Iterator[None]:
-        if os.getpid() != self._process:  # checked first, since the mutex may have been held
+    def _decide(
+        self,
+        context: Context | Requests,
+        given: Sequence[str | None],
+        now: float | None,
+        within_commit: Callable[[list[str], Decision], None] | None = None,
+    ) -> tuple[list[str], Decision]:
+        size, store = len(context), self._store
+        with blaming_request():
+            check_unused([id for id in given if id is not None], store)
+        fresh = new_ids(store.state.decisions, size)
+        ids = [new if id is None else id for id, new in zip(given, fresh, strict=True)]
+        if self.folder and not store.state.decisions:
+            rehearse(self.agent, context, self.default)
+        # A reduction's warm start shows in none of its counts.
+        if not self.agent.rounds and hasattr(self.agent, "warm_start"):
+            self._replay.checkpoint(self._settings(), diverged=True)
+        clock = self._pass_time(now)
+        if len(self) + size > self.capacity:
             raise ValueError(
-                f"ledger: process {self._process} opened it, and this is a forked child "
-                f"({os.getpid()}); open a ledger after the fork, with a folder for each process"
+                f"capacity: expected at most {self.capacity:,} pending decisions, got "
+                f"{len(self):,} and {size:,} more; raise it, or shorten the window"
             )
-        with self._mutex, database.explaining(self._path):
-            if not self._close.alive or self._replay.torn:
-                why = (
-                    "was interrupted while the agent learned" if self._close.alive else "is closed"
-                )
-                raise ValueError(f"ledger: it {why}; to continue, call Ledger.load")
-            yield
-
-    @contextmanager
-    def _call(self) -> Iterator[None]:
-        """A call that ends with a commit. It raises a disk's error only before that commit."""
-        with self._running():
-            replay = self._replay
-            replay.catch_up()
-            if self._overdue or replay.has_diverged() or self._settings() != self._saved_settings:
-                self._checkpoint()
-            yield
-            # Whatever fails here is tried again by the next call, before it changes anything.
-            with suppress(OSError):
-                replay.catch_up()
-            self._overdue = replay.is_due(self.checkpoint_every if self.folder else 0)
-            if self._overdue:
-                with suppress(OSError, ValueError):
-                    self._checkpoint()
-
-    def _settings(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in SETTINGS}
-
-    def _checkpoint(self) -> None:
-        self._replay.checkpoint(settings := self._settings())
-        self._overdue, self._saved_settings = False, settings
-
-    def _pass_time(self, now: float | None) -> Clock:
-        """Settle the decisions whose windows have closed. Returns the clock, for the commit."""
-        store = self._store
-        clock = store.state.clock.moved(now, self.window, in_use=store.state.decisions > 0)
-        while store.has_due(self.window, clock.time):
-            # The call's own commit syncs this too, and all that it holds could be derived again.
-            with store.transaction(sync=False):
-                store.settle(store.take_due(self.window, clock.time, BATCH), self.default)
-            self._replay.catch_up()
-        return clock
+        with blaming_request():
+            decision = explored(self.agent.act(context), self.explore, self.agent.seed)
+        layout, records = pack(decision)
+        if self.folder is None:
+            count, advice = len(self) + size, "shorten the window, or give the ledger a folder"
+            needed = count * (sum(map(len, records)) // size + OVERHEAD)
+            check_memory("ledger", f"{count:,} pending decisions", needed, advice)
+        with store.transaction() as state:
+            state.clock = clock
+            store.add(Batch(layout, ids, [clock.time] * size, records, [None] * size))
+            store.record(layout, records)
+            if within_commit:
+                within_commit(ids, decision)
+        self._replay.acted(records)
+        if self.dashboard:
+            self.dashboard.add_decided(decision, self)
+        return ids, decision

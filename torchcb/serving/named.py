@@ -71,20 +71,30 @@ def pack(columns: Mapping[str, Tensor], requests: Requests) -> tuple[str, list[b
 def unpack(layout: str, records: bytes) -> tuple[dict[str, Tensor], Requests]:
     """What `pack` was given, from joined records. (B, K) columns are padded with zeros."""
     of_round, of_action = map(record_type, layout.split(SEPARATOR))
-    counts, numbers, more, rows, offers = [], [], [], [], []
-    start, read_offer = 0, cache(json.loads)
+    counts, numbers, more, rows, texts = zip(*fields(layout, records), strict=True)
+    offers = list(map(cache(json.loads), texts))  # equal ones share a list
+    actions = np.zeros((len(counts), max(counts)), of_action)
+    actions[np.arange(max(counts)) < np.array(counts)[:, None]] = np.frombuffer(
+        b"".join(more), of_action
+    )
+    columns = from_table(np.frombuffer(b"".join(numbers), of_round)) | from_table(actions)
+    return columns, Requests(json.loads(b"[" + b",".join(rows) + b"]"), offers)
+
+
+def fields(layout: str, records: bytes) -> Iterator[tuple[int, bytes, bytes, bytes, bytes]]:
+    """Of each joined record: K, its round's and its actions' numbers, and the two JSON texts."""
+    of_round, of_action = (record_type(part).itemsize for part in layout.split(SEPARATOR))
+    start = 0
     while start < len(records):
         count, row_size, offer_size = HEAD.unpack_from(records, start)
         start += HEAD.size
-        counts.append(count)
-        numbers.append(records[start : (start := start + of_round.itemsize)])
-        more.append(records[start : (start := start + count * of_action.itemsize)])
-        rows.append(records[start : (start := start + row_size)])
-        offers.append(read_offer(records[start : (start := start + offer_size)].decode()))
-    actions = np.zeros((len(counts), max(counts)), of_action)
-    actions[np.arange(max(counts)) < np.c_[counts]] = np.frombuffer(b"".join(more), of_action)
-    columns = from_table(np.frombuffer(b"".join(numbers), of_round)) | from_table(actions)
-    return columns, Requests(json.loads(b"[" + b",".join(rows) + b"]"), offers)
+        yield (
+            count,
+            records[start : (start := start + of_round)],
+            records[start : (start := start + count * of_action)],
+            records[start : (start := start + row_size)],
+            records[start : (start := start + offer_size)],
+        )
 
 
 def spans(records: Sequence[bytes]) -> Iterator[slice]:

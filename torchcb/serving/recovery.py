@@ -107,7 +107,7 @@ def _settle(
     replay: Replay, logged: list[tuple[Batch, int | None]], size: int, settings: dict[str, Any]
 ) -> None:
     agent, store, default = replay.agent, replay.store, settings["default"]
-    unknown = sum(round is None and line.ids[0] not in store for line, round in logged)
+    unknown = sum(round is None and not store.is_open(line.ids[0]) for line, round in logged)
     last = max((round for _, round in logged if round is not None), default=-1)
     if (rounds := max(agent.rounds, last + 1) + unknown) > agent.rounds:
         agent.rounds = rounds

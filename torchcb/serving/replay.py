@@ -1,11 +1,13 @@
 """An agent and a log that follow a store's events, alike when live and after a restart."""
 
+import copy
 import inspect
 import logging
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import cache
 from pathlib import Path
+from threading import RLock
 from typing import Any
 
 import torch
@@ -14,7 +16,7 @@ from torch import Tensor
 from torchcb.agents import Agent
 from torchcb.core import Decision
 from torchcb.core.files import keep_previous
-from torchcb.serving import journal
+from torchcb.serving import journal, named
 from torchcb.serving.folder import CHECKPOINT, LOG, PREVIOUS, sync_folder
 from torchcb.serving.pending import encoded, unpack
 from torchcb.serving.store import Event, Store
@@ -44,10 +46,14 @@ class Replay:
         self.logged, self.log_size = store.state.logged, store.state.log_size
         self._saved, self._saved_at = applied, time.monotonic()
         self._backlog, self._backlog_limit = 0, BACKLOG
+        self._writing = RLock()
         self._expect_agent_as_it_is()
 
-    def catch_up(self) -> None:
-        """Apply the events that the log or the agent lacks. After a full disk, call it again."""
+    def catch_up(self, watch: Callable[[Decision, Tensor], None] | None = None) -> None:
+        """Apply the events that the log or the agent lacks. After a full disk, call it again.
+
+        `watch` is shown the ledger's own decisions and their rewards, once they are learned.
+        """
         for number in range(min(self.applied, self.logged) + 1, self.store.state.events + 1):
             event = self.store.event(number)
             decision = unpack(event.layout, [event.records])
@@ -63,6 +69,8 @@ class Replay:
                 self._follow_growth()
                 self._backlog += len(event.records)
                 self.applied, self.torn = number, False
+                if watch and event.settled and event.settled[0]:
+                    watch(decision, _as_reward(event.settled[2]))
 
     def acted(self, records: list[bytes]) -> None:
         """Pass over the latest event, whose decisions the agent has just made."""
@@ -79,9 +87,14 @@ class Replay:
         counted = (self.agent.rounds, self.agent.learned) == (self._rounds, self._learned)
         return not (counted and all(_holds(*setting) for setting in self._settings))
 
+    def has_news(self) -> bool:
+        """Whether the agent has had an event since its checkpoint."""
+        return self._backlog > 0
+
     def is_due(self, seconds: float) -> bool:
         """Whether it is time for a checkpoint."""
-        return self._backlog >= self._backlog_limit or time.monotonic() - self._saved_at >= seconds
+        waited = time.monotonic() - self._saved_at
+        return self._backlog >= self._backlog_limit or waited >= seconds
 
     def checkpoint(self, settings: dict[str, Any], diverged: bool = False) -> None:
         """Save the agent, and delete the events that neither checkpoint nor the log needs.
@@ -91,25 +104,44 @@ class Replay:
         with self.agent.mutex:
             diverged = diverged or self.has_diverged()
             for _ in range(1 + diverged):
-                needless = self._write(self.folder, settings) if self.folder else self.applied
+                needless = self.start_checkpoint(settings, later=False)()
             if diverged:
                 self._expect_agent_as_it_is()
-        with self.store.transaction():
-            self.store.trim(min(needless, self.logged))
-        self._saved_at, self._backlog = time.monotonic(), 0
+        self.trim(needless)
 
-    def _write(self, folder: Path, settings: dict[str, Any]) -> int:
-        """Returns the last event that the previous checkpoint has had."""
+    def start_checkpoint(self, settings: dict[str, Any], later: bool = True) -> Callable[[], int]:
+        """The rest of a checkpoint, which must be called, and needs neither store nor agent.
+
+        That writes the file, and returns the last event that the previous checkpoint has had.
+        """
+        applied, self._saved_at, self._backlog = self.applied, time.monotonic(), 0
+        if (folder := self.folder) is None:
+            return lambda: applied
         journal.write_at(folder / LOG, self.log_size, sync=True)
         with self.store.transaction() as state:  # which also syncs every event that the agent had
             state.logged, state.log_size = self.logged, self.log_size
-        keep_previous(path := folder / CHECKPOINT, folder / PREVIOUS)
-        place = {"identity": self.store.state.identity, "applied": self.applied}
-        saving.write(path, self.agent, settings=settings, ledger=place | {"refused": self.refused})
-        sync_folder(folder)
-        self._backlog_limit = max(BACKLOG, path.stat().st_size)
-        previous, self._saved = self._saved, self.applied
-        return previous
+        place = {"identity": state.identity, "applied": applied, "refused": self.refused}
+        with self.agent.mutex:
+            contents = saving.contents_of(self.agent) | {"settings": settings, "ledger": place}
+            contents = copy.deepcopy(contents) if later else contents
+
+        def finish() -> int:
+            try:
+                keep_previous(path := folder / CHECKPOINT, folder / PREVIOUS)
+                saving.write_contents(path, contents)
+                sync_folder(folder)
+                self._backlog_limit = max(BACKLOG, path.stat().st_size)
+                previous, self._saved = self._saved, applied
+                return previous
+            finally:
+                self._writing.release()
+
+        self._writing.acquire()  # checkpoints reach the disk in the order that they were started
+        return finish
+
+    def trim(self, needless: int) -> None:
+        with self.store.transaction():
+            self.store.trim(min(needless, self.logged))
 
     def _follow_growth(self) -> None:
         """A new name replaces the agent's schema and spec, and would do so again in a replay."""
@@ -124,10 +156,14 @@ class Replay:
 
     def _log(self, event: Event, decision: Decision) -> int:
         """Write the event's lines, unsynced: until a checkpoint, they can be written again."""
-        if not (self.folder and event.settled):
+        if not (self.folder and event.settled and event.settled[0]):
             return self.log_size
         ids, times, rewards = event.settled
-        text = journal.lines(ids, times, decision, _as_reward(rewards), self._schema)
+        if named.is_named(event.layout):
+            stored = named.fields(event.layout, event.records)
+            text = journal.named_lines(ids, times, decision, _as_reward(rewards), stored)
+        else:
+            text = journal.lines(ids, times, decision, _as_reward(rewards), self._schema)
         return journal.write_at(self.folder / LOG, self.log_size, text)
 
     def _learn(self, decision: Decision, reward: Tensor) -> None:

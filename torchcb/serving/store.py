@@ -1,7 +1,10 @@
 """A ledger's tables: its pending decisions, and the events that its checkpoints may lack."""
 
+import hashlib
 import json
-from collections.abc import Iterable, Iterator, Sequence
+import math
+from bisect import bisect_right
+from collections.abc import Generator, Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, field
 from itertools import chain, count, groupby, islice, repeat, takewhile
@@ -18,10 +21,13 @@ FORMAT = 1
 TABLES = (
     "state (json TEXT)",
     "layouts (number INTEGER PRIMARY KEY, json TEXT UNIQUE)",
-    "pending (number INTEGER PRIMARY KEY, id BLOB UNIQUE, time, layout INTEGER, record, reward)",
+    "pending (number INTEGER PRIMARY KEY, id BLOB UNIQUE, time, layout, record, reward, paid)",
+    "answers (number INTEGER PRIMARY KEY, id BLOB UNIQUE, request BLOB, answer TEXT)",
     "events (number INTEGER PRIMARY KEY, layout TEXT, settled TEXT, records BLOB)",
 )
 ROWS = "SELECT layout, number, id, time, record, reward FROM pending"
+#: Once the decisions that are taken at one time have so many bytes, no more join them.
+MOST_BYTES = 2**25
 
 
 @dataclass
@@ -31,6 +37,9 @@ class State:
     Attributes:
         identity: Ties the database to its checkpoints.
         decisions: How many were ever made. Each has its place in that order as its number.
+        late: Those of the `ignored` rewards whose decisions were closed or unknown.
+        reward: The sum over the settled decisions.
+        followed: How many decisions came from other ledgers' logs, and `places` the bytes read.
         events: How many there ever were.
         trimmed: The last event that has been deleted.
         logged: The last event whose lines are synced to disk, and `log_size` the bytes they end at.
@@ -44,6 +53,10 @@ class State:
     rewarded: int = 0
     defaulted: int = 0
     ignored: int = 0
+    late: int = 0
+    reward: float = 0.0
+    followed: int = 0
+    places: dict[str, int] = field(default_factory=dict)
     events: int = 0
     trimmed: int = 0
     logged: int = 0
@@ -52,7 +65,10 @@ class State:
 
 
 class Event(NamedTuple):
-    """A batch that the agent decided, or if it has `settled` ids, times and rewards, learned."""
+    """A batch that the agent decided, or if it has `settled` ids, times and rewards, learned.
+
+    Another ledger's decisions have no ids or times here, and are not logged.
+    """
 
     number: int
     layout: str
@@ -123,18 +139,35 @@ class Store:
         (kind,), state = self._execute(query, (batch.layout,)).fetchone(), self.state
         keys, records = map(_key, batch.ids), map(bytearray, batch.records)
         rows = zip(count(state.decisions + 1), keys, batch.times, repeat(kind), records)
-        self.connection.executemany("INSERT INTO pending VALUES (?, ?, ?, ?, ?, NULL)", rows)
+        self.connection.executemany("INSERT INTO pending VALUES (?, ?, ?, ?, ?, NULL, '')", rows)
         state.decisions += len(batch.ids)
         state.pending += len(batch.ids)
 
-    def __contains__(self, id: str) -> bool:
-        """Whether a decision with this id is pending."""
-        return bool(self._execute("SELECT 1 FROM pending WHERE id = ?", (_key(id),)).fetchone())
+    def reward(self, id: str, reward: float, event: str | None = None, closed: int = 0) -> bool:
+        """Add to the reward of a decision after number `closed`, unless it has had this event."""
+        query = (
+            "UPDATE pending SET reward = coalesce(reward + ?1, ?1), paid = paid || ?2 "
+            "WHERE id = ?3 AND number > ?4 AND NOT instr(paid, ?2)"
+        )
+        mark = "-" if event is None else "," + hashlib.sha256(_key(event)).hexdigest()[:16]
+        return self._execute(query, (reward, mark, _key(id), closed)).rowcount == 1
 
-    def reward(self, id: str, reward: float) -> bool:
-        """Give a pending decision its first reward. Returns whether this was one."""
-        query = "UPDATE pending SET reward = ? WHERE id = ? AND reward IS NULL"
-        return self._execute(query, (reward, _key(id))).rowcount == 1
+    def is_open(self, id: str, closed: int = 0) -> bool:
+        """Whether a decision with this id is pending, and comes after number `closed`."""
+        query = "SELECT 1 FROM pending WHERE id = ? AND number > ?"
+        return bool(self._execute(query, (_key(id), closed)).fetchone())
+
+    def answer(self, id: str) -> tuple[bytes, str] | None:
+        """The digest of the request that had this id, and what it was answered."""
+        query = "SELECT request, answer FROM answers WHERE id = ?"
+        return self._execute(query, (_key(id),)).fetchone()
+
+    def add_answers(self, answers: Iterable[tuple[str, bytes, str]], most: int) -> None:
+        """Keep these, and forget all but the latest `most`."""
+        rows = ((_key(id), *rest) for id, *rest in answers)
+        self.connection.executemany("INSERT INTO answers VALUES (NULL, ?, ?, ?)", rows)
+        query = "DELETE FROM answers WHERE number <= (SELECT max(number) FROM answers) - ?"
+        self._execute(query, (most,))
 
     def take(self, ids: Iterable[str]) -> list[Batch]:
         """Remove those of these different ids that are pending, and return them in this order."""
@@ -146,7 +179,12 @@ class Store:
 
     def take_due(self, window: float, now: float, limit: int) -> list[Batch]:
         """Remove and return the oldest `limit` decisions that have waited for at least `window`."""
-        found = list(islice(self._due(window, now), limit))
+        found, size = [], 0
+        with closing(self._due(window, now)) as due:
+            for row in islice(due, limit):
+                found.append(row)
+                if (size := size + len(row[4])) >= MOST_BYTES:
+                    break
         self._execute("DELETE FROM pending WHERE number <= ?", (found[-1][1] if found else 0,))
         self.state.pending -= len(found)
         return list(self._batches(found))
@@ -158,6 +196,19 @@ class Store:
 
     def has_due(self, window: float, now: float) -> bool:
         return any(self._due(window, now))
+
+    def due(self, window: float, now: float) -> range:
+        """The numbers from the oldest pending decision to the last whose window has closed."""
+        if not self.has_due(window, now):
+            return range(1, 1)
+        query = "SELECT number, time FROM pending WHERE number >= ? ORDER BY number LIMIT 1"
+
+        def closes(number: int) -> float:
+            row = self._execute(query, (number,)).fetchone()
+            return self._time(*row) + window if row else math.inf
+
+        numbers = range(self._execute(query, (0,)).fetchone()[0], self.state.decisions + 1)
+        return numbers[: bisect_right(numbers, now, key=closes)]
 
     def set_clock(self, clock: Clock) -> None:
         """Move the clock, and with it the times of the pending decisions, as they are read."""
@@ -173,6 +224,13 @@ class Store:
             self.record(layout, records, json.dumps([ids, times, rewards]))
             self.state.defaulted += (unpaid := held.count(None))
             self.state.rewarded += len(held) - unpaid
+            self.state.reward += sum(rewards)
+
+    def teach(self, batches: Iterable[Batch]) -> None:
+        """Append an event for each batch of another ledger's, in which it is only learned from."""
+        for batch in chain.from_iterable(map(split, batches)):
+            self.record(batch.layout, batch.records, json.dumps([[], [], batch.rewards]))
+            self.state.followed += len(batch.records)
 
     def record(self, layout: str, records: Sequence[bytes], settled: str | None = None) -> None:
         """Append an event."""
@@ -194,7 +252,7 @@ class Store:
         saved = json.loads(self._execute("SELECT json FROM state").fetchone()[0])
         self.state = State(**saved | {"clock": Clock(**saved["clock"])})
 
-    def _due(self, window: float, now: float) -> Iterator[tuple]:
+    def _due(self, window: float, now: float) -> Generator[tuple]:
         with closing(self._execute(f"{ROWS} ORDER BY number")) as rows:
             yield from takewhile(lambda row: self._time(row[1], row[3]) + window <= now, rows)
 

@@ -94,14 +94,23 @@ def rebuild(
 
 def write(path: Path, agent: nn.Module, **more: Any) -> None:
     """Save the agent and `more`, for the file's owner alone: an agent may hold users' rows."""
+    with getattr(agent, "mutex", nullcontext()):
+        write_contents(path, contents_of(agent) | more)
+
+
+def contents_of(agent: nn.Module) -> dict[str, Any]:
+    """What its file holds. The tensors are the agent's own, so hold its mutex or copy them."""
+    check_savable(agent)
+    contents = {"format": FORMAT, "recipe": describe(agent), "state": agent.state_dict()}
+    if isinstance(schema := getattr(agent, "schema", None), Schema):
+        contents["schema"] = schema.plain()
+    return contents
+
+
+def write_contents(path: Path, contents: dict[str, Any]) -> None:
     remove_abandoned(path.parent, glob.escape(path.name))
     with replacing(path, private=True) as file:
-        with getattr(agent, "mutex", nullcontext()):
-            check_savable(agent)
-            contents = {"format": FORMAT, "recipe": describe(agent), "state": agent.state_dict()}
-            if isinstance(schema := getattr(agent, "schema", None), Schema):
-                contents["schema"] = schema.plain()
-            _dump(contents | more, file)
+        _dump(contents, file)
         file.seek(0)
         if unsafe := torch.serialization.get_unsafe_globals_in_checkpoint(file):
             raise ValueError(

@@ -1,0 +1,55 @@
+"""What was answered to requests that came with the caller's own id, for when they come again."""
+
+import hashlib
+import json
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from torchcb.core import Requests
+from torchcb.serving.errors import Conflict
+from torchcb.serving.store import Store
+
+
+class Answer(NamedTuple):
+    """A decision's id, the name of its action, and the probability with which that was drawn."""
+
+    id: str
+    action: str | int
+    propensity: float
+
+
+class Retries:
+    """Tells the new among some requests from those that have had their answer.
+
+    Attributes:
+        answers: Each request's, or None if it is new.
+        new: The places of the new ones.
+    """
+
+    def __init__(self, store: Store, requests: Requests, ids: Sequence[str | None]) -> None:
+        self.store, self.digests = store, {}
+        self.answers: list[Answer | None] = [None] * len(ids)
+        for place, id in enumerate(ids):
+            if id is None:
+                continue
+            self.digests[place] = digest = _digest(requests.rows[place], requests.actions[place])
+            if known := store.answer(id):
+                if known[0] != digest:
+                    raise Conflict(f"id: {id!r:.80} was used for another context or other actions")
+                self.answers[place] = Answer(id, *json.loads(known[1]))
+        self.new = [place for place, answer in enumerate(self.answers) if answer is None]
+
+    def remember(self, answers: Sequence[Answer], most: int) -> None:
+        """Take the answers to the new requests, within the transaction that makes them pending."""
+        own = []
+        for place, answer in zip(self.new, answers, strict=True):
+            self.answers[place] = answer
+            if place in self.digests:
+                own.append((answer.id, self.digests[place], json.dumps(answer[1:])))
+        if own:
+            self.store.add_answers(own, most)
+
+
+def _digest(*request: object) -> bytes:
+    text = json.dumps(request, sort_keys=True, check_circular=False)
+    return hashlib.blake2b(text.encode(), digest_size=12).digest()

@@ -1,0 +1,1 @@
+"""A ledger behind HTTP. It needs the extra `serve`."""

@@ -1,0 +1,105 @@
+"""The JSON that the server takes and gives, and its limits."""
+
+import asyncio
+from typing import Annotated, Any, TypeVar
+
+from fastapi import HTTPException, Request
+from pydantic import BaseModel, ConfigDict, Field, SkipValidation, ValidationError
+from pydantic_core import from_json
+from starlette.requests import ClientDisconnect
+
+#: The most bytes in a body, seconds that it may take to arrive, and items in a batch.
+MAX_BYTES, MAX_SECONDS, MAX_ITEMS = 2**20, 10, 1000
+
+Name = Annotated[str, Field(min_length=1, max_length=256)]
+Id = Name | Annotated[int, Field(ge=-(2**63), le=2**64)]
+
+
+class Body(BaseModel):
+    model_config = ConfigDict(strict=True, extra="forbid")
+
+
+class Decide(Body):
+    """A request for one decision."""
+
+    context: dict[str, Any] = Field({}, examples=[{"user": "u7", "hour": 14}])
+    actions: list[SkipValidation[str | int | bool | dict[str, Any]]] | None = Field(
+        None,
+        min_length=1,
+        description='Names, or objects with an "id" and other columns. An agent that was trained '
+        "on a table offers its own actions by default.",
+        examples=[["app", "video"]],
+    )
+    id: Id | None = Field(None, description="Your own, so that a retry gets the same answer.")
+
+
+class Decided(Body):
+    id: str
+    action: str | int | bool
+    propensity: float
+
+
+class Reward(Body):
+    """What a decision has earned."""
+
+    id: Id
+    reward: float = Field(ge=-1e50, le=1e50)
+    event: Name | None = Field(
+        None, description="The rewards of different events add up. Each event counts once."
+    )
+
+
+class Counted(Body):
+    id: str
+    counted: bool = Field(description="False for a repeat, a late reward or an unknown id.")
+
+
+class Refusal(Body):
+    detail: str
+
+
+Item = TypeVar("Item", bound=Body)
+
+
+def one_or_many(kind: type[Body]) -> dict[str, Any]:
+    """The OpenAPI content for an item, or for a batch of them."""
+    one = kind.model_json_schema()
+    many = {"type": "array", "items": one, "minItems": 1, "maxItems": MAX_ITEMS}
+    return {"application/json": {"schema": {"anyOf": [one, many]}}}
+
+
+async def read(request: Request) -> bytes:
+    """The body, if it is JSON by its type, and within the limits."""
+    kind = request.headers.get("content-type", "")
+    if kind.partition(";")[0].strip().lower() != "application/json":
+        raise HTTPException(415, f"Content-Type: expected application/json, got {kind!r:.60}")
+    body = bytearray()
+    try:
+        async with asyncio.timeout(MAX_SECONDS):
+            async for chunk in request.stream():
+                body += chunk
+                if len(body) > MAX_BYTES:
+                    raise HTTPException(413, f"body: expected at most {MAX_BYTES:,} bytes")
+    except (TimeoutError, ClientDisconnect):
+        raise HTTPException(408, f"body: expected all of it within {MAX_SECONDS} s") from None
+    return bytes(body)
+
+
+def parse(body: bytes, kind: type[Item]) -> tuple[list[Item], bool]:
+    """The items, and whether they came as a batch."""
+    try:
+        data = from_json(body, allow_inf_nan=False)
+    except ValueError as error:
+        raise HTTPException(400, f"body: expected JSON; {error}") from None
+    given = data if (many := isinstance(data, list)) else [data]
+    if not 0 < len(given) <= MAX_ITEMS:
+        message = f"body: expected 1 to {MAX_ITEMS:,} items, got {len(given):,}"
+        raise HTTPException(413 if given else 422, message)
+    items: list[Item] = []
+    try:
+        items.extend(map(kind.model_validate, given))
+    except ValidationError as error:
+        first = error.errors(include_input=False)[0]
+        place = f"item {len(items) + 1}, " * many + str(next(iter(first["loc"]), "body"))
+        raise HTTPException(422, f"{place:.80}: {first['msg']}") from None
+    return items, many
