@@ -27,6 +27,7 @@ from markdown_it import MarkdownIt
 
 import torchcb
 from torchcb import cli
+from torchcb.cli.serve import make_parser as serve_parser
 from torchcb.sweeps.processes import Processes
 from torchcb.training import RoundStream
 
@@ -42,7 +43,10 @@ pytestmark = pytest.mark.filterwarnings(r"ignore:::lightning\.")
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_the_examples_run(page, sandbox):
+def test_the_examples_run(page, sandbox, request, monkeypatch):
+    if page.name == "server.md":
+        for name, program in against_servers(request.getfixturevalue("serve")).items():
+            monkeypatch.setitem(PROGRAMS, name, program)
     follow(page)
 
 
@@ -179,6 +183,34 @@ def tensorboard(option, folder):
     """It is a server. The examples before it must have left it something to show."""
     assert option == "--logdir"
     assert any(Path(folder).rglob("events.out.tfevents.*")), f"no events in {folder}"
+
+
+def against_servers(serve):
+    """The programs that start a server or talk to one. Nothing else is ever called."""
+    by_folder, by_port = {}, {}
+
+    def command(*arguments):
+        if arguments[0] != "serve":
+            return cli.main(arguments)
+        options = serve_parser().parse_args(arguments[1:])
+        if options.folder in by_folder:
+            assert by_folder[options.folder].stop() == 0
+        server = serve(*arguments[1:], "--window", 1)
+        by_folder[options.folder] = by_port[str(options.port)] = server
+        return not server.port
+
+    def curl(url, *arguments):
+        port, path = re.fullmatch(r"localhost:(\d+)(/.*)", url).groups()
+        assert arguments[::2] in ((), ("--json",)), f"no way to check curl {arguments}"
+        options = "--silent", "--fail", "--fail-early", "--noproxy", "*", *arguments
+        url = f"127.0.0.1:{by_port[port].port}{path}"
+        return subprocess.run(["curl", "-q", *options, url]).returncode
+
+    def sleep(_):
+        for server in by_folder.values():
+            server.wait_for(pending=0)
+
+    return {"torchcb": command, "curl": curl, "sleep": sleep}
 
 
 def check_only(name):
