@@ -135,3 +135,8 @@ def test_a_copy_whose_log_is_ahead_of_its_database_learns_each_line_once(tmp_pat
     with Ledger.load(folder) as again:
         again.advance(1)
     assert (again.agent.learned, again.agent.rounds, len(lines(folder))) == (4, 4, 4)
+
+
+def test_a_whole_number_that_no_float_holds_is_refused():
+    with pytest.raises(ValueError, match="expected finite numbers"):
+        Ledger(trained(), 1).act({"age": 10**400, "income": 1})

@@ -232,7 +232,10 @@ class Schema:
             else as_numbers(name, as_cells(cells), required=False)
             for name, cells in zip(self.numbers, columns, strict=True)
         ]
-        numbers = np.array(read, dtype=np.float64).reshape(len(read), size)
+        try:
+            numbers = np.array(read, dtype=np.float64).reshape(len(read), size)
+        except OverflowError:
+            raise ValueError("rows: expected finite numbers, got one of over 308 digits") from None
         for index in np.flatnonzero(~np.isfinite(numbers).all(1)).tolist():
             values = as_numbers(self.numbers[index], numbers[index], required=False)
             if index not in self.gaps:
