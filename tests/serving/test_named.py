@@ -118,6 +118,18 @@ def test_a_successor_with_another_schema_learns_the_pending_decisions(successor)
     assert other.learned == before + 4
 
 
+def test_a_successor_that_forgets_goes_on_learning_though_it_has_played_fewer_rounds():
+    ledger = Ledger(Bandit(), 1)
+    ledger.agent.rounds = 10**6
+    ledger.reward(ledger.act([{}] * 2, actions=["a", "b"], now=0)[0], [0, 1], now=0)
+    ledger.agent = Bandit(half_life=1000)
+    for now in range(1, 6):
+        ids, decision = ledger.act([{}] * 40, actions=["c", "d"], now=now)
+        ledger.reward(ids, decision.action, now=now)
+    (figures,) = ledger.agent.explain({}, actions=["c", "d"])
+    assert figures["d"]["prediction"] - figures["c"]["prediction"] > 0.5
+
+
 def test_one_that_needs_a_column_which_they_lack_is_refused():
     ledger = Ledger(Bandit(), 1)
     ledger.act({"age": 3}, actions=["a", "b"], now=0)

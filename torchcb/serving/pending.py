@@ -81,10 +81,11 @@ def unpack(layout: str, records: Iterable[bytes]) -> Decision:
 
 def encoded(decision: Decision, agent: Agent) -> Decision:
     """An unpacked decision, with any raw requests as this agent encodes them now."""
-    if decision.context.requests is None:
-        # The catalogue may have grown since, and new names go at its end.
-        names = agent.schema.actions[: decision.probs.shape[-1]] if agent.schema else None
-        return replace(decision, catalogue=names or None)
-    context = agent.as_context(decision.context.requests)
-    context.round = decision.context.round.to(context.device)
-    return replace(decision, context=context)
+    context, names = decision.context, None
+    if context.requests is not None:
+        context = agent.as_context(context.requests)
+    elif agent.schema:  # its catalogue may have grown since, and new names go at the end
+        names = agent.schema.actions[: decision.probs.shape[-1]] or None
+    # A predecessor's rounds may lie in this agent's future, which would make its own look ancient.
+    rounds = decision.context.round.clamp_max(agent.rounds).to(context.device)
+    return replace(decision, context=replace(context, round=rounds), catalogue=names)
