@@ -124,7 +124,11 @@ def test_a_trained_agent_goes_live_once_and_replaces_another_only_when_told(serv
         server = serve(live, "--agent", second, "--replace", "--window", 0.05)
         server.wait_for(learned=1, pending=0)
         server.stop()
-    assert torchcb.load(live / "retired.pt").learned == 5
+    for _ in range(2):  # going back must be safe to repeat too
+        server = serve(live, "--agent", live / "retired-1.pt", "--replace")
+        server.wait_for(learned=5)
+        server.stop()
+    assert [torchcb.load(path).learned for path in sorted(live.glob("retired*"))] == [5, 1]
 
 
 def test_two_replicas_learn_from_each_others_logs_once(serve, tmp_path):

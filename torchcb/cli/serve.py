@@ -7,6 +7,7 @@ import secrets
 from argparse import ArgumentParser, Namespace
 from contextlib import ExitStack
 from importlib.util import find_spec
+from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -21,8 +22,8 @@ from torchcb.storage.saving import load, save
 
 #: The settings of a new folder. A used one keeps its own, apart from those that are given.
 DEFAULTS = {"window": 600.0, "default": 0.0, "explore": 0.2, "capacity": 1_000_000}
-#: The agent that --replace took out of service, and the digest of the file that went live last.
-RETIRED, ORIGIN = "retired.pt", "origin.sha256"
+#: Each agent that --replace took out of service, and the digest of the file that went live last.
+RETIRED, ORIGIN = "retired-{}.pt", "origin.sha256"
 NEEDED = ("fastapi", "prometheus_client", "uvicorn")
 
 
@@ -54,7 +55,7 @@ def make_parser() -> ArgumentParser:
 def main(arguments: list[str]) -> None:
     options = make_parser().parse_args(arguments)
     if not all(map(find_spec, NEEDED)):
-        raise ValueError("it needs the extra named serve: pip install 'torchcb[serve]'")
+        raise ValueError("it needs FastAPI; in torchcb's folder, run pip install '.[serve]'")
     from torchcb.serving.server import app, guard, running
 
     guard.check_access(options.host, token := os.environ.get(guard.TOKEN) or None)
@@ -95,8 +96,7 @@ def open_ledger(options: Namespace) -> Ledger:
             agent = _servable(load(file, seed=seed) if file and replacing else ledger.agent)
             ledger.configure(**given, hold=True)
             if replacing:
-                save(ledger.agent, folder / RETIRED)
-                ledger.agent = agent
+                _replace(ledger, agent, folder)
         else:
             agent = _servable(load(file, seed=seed)) if file else Bandit(seed=seed)
             settings: dict[str, Any] = DEFAULTS | given
@@ -106,6 +106,18 @@ def open_ledger(options: Namespace) -> Ledger:
         ledger.start(options.follow)
         opened.pop_all()
     return ledger
+
+
+def _replace(ledger: Ledger, agent: Agent, folder: Path) -> None:
+    """The old agent gets a file of its own, which no later change of agent overwrites."""
+    names = (folder / RETIRED.format(number) for number in count(1))
+    save(ledger.agent, retired := next(name for name in names if not name.exists()))
+    try:
+        ledger.agent = agent
+    except ValueError:
+        retired.unlink()
+        raise
+    print(f"The old agent is now {retired}.")
 
 
 def _is_live(file: Path, digest: str | None, folder: Path) -> bool:
