@@ -10,7 +10,7 @@ import torch
 import torchcb
 from torchcb import Bandit, Ledger, Log, SquareCB
 from torchcb.oracles import Ridge
-from torchcb.serving import named
+from torchcb.serving import padding
 
 ROWS = [{"user": "u7", "tags": ["a", "b"], "hour": 14}, {"user": '},{"id":\n\ud83d', "hour": None}]
 OFFERS = [["app", 7], [{"id": "a1", "topic": "sport"}, {"id": "a2"}, {"price": 2.5}]]
@@ -63,14 +63,16 @@ def test_it_learns_what_the_agent_alone_would_also_through_a_kill(tmp_path):
     assert_same(again.agent, direct)
 
 
-def test_requests_of_different_sizes_are_learned_together_but_a_wide_one_apart(monkeypatch):
-    monkeypatch.setattr(named, "CELLS", 40)
+def test_requests_of_different_sizes_are_learned_together_but_a_vast_one_apart(monkeypatch):
+    monkeypatch.setattr(padding, "CELLS", 40)
+    monkeypatch.setattr(padding, "BYTES", 4000)
     ledger, shapes = Ledger(agent := Bandit(), 1), []
     for count in (2, 5, 3, 30, 4, 2):
         ledger.act({}, actions=range(count), now=0)
+    ledger.act({"tags": list(range(200))}, actions=range(2), now=0)
     monkeypatch.setattr(agent, "update", lambda decision, _: shapes.append(decision.probs.shape))
     ledger.advance(1)
-    assert shapes == [(3, 5), (1, 30), (2, 4)]
+    assert shapes == [(3, 5), (1, 30), (2, 4), (1, 2)]
 
 
 def test_text_vectors_are_not_stored():

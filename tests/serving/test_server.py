@@ -64,6 +64,7 @@ def together(app, requests):
         ("/decide", b" " * (bodies.MAX_BYTES + 1), 413, "bytes"),
         ("/decide", [REQUEST] * 1001, 413, "1,000 items"),
         ("/decide", [REQUEST] * 9 + [{"actions": list(range(4000))}], 413, "actions in all"),
+        ("/decide", {"actions": [*range(3000), "x" * 20_000]}, 413, "largest context or action"),
         ("/decide", [], 422, "1,000 items"),
         ("/decide", 7, 422, "body"),
         ("/decide", {"context": {}}, 422, "actions"),

@@ -6,9 +6,9 @@ as JSON. Records of one layout may differ in K, so that they are still learned t
 
 import json
 import struct
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
+from collections.abc import Iterator, Mapping, Sequence, Sized
 from functools import cache
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 from torch import Tensor
@@ -17,15 +17,13 @@ from torchcb.core import Requests
 from torchcb.core.inputs import has_names
 from torchcb.data import Schema
 from torchcb.data.frames import named_columns
+from torchcb.serving.padding import Shape, fitting
 from torchcb.serving.records import from_table, record_type, to_table
 
-T = TypeVar("T")
 #: K, and the bytes of the row and of the actions.
 HEAD = struct.Struct("<III")
 #: Stands between the layout of a round's numbers and that of an action's.
 SEPARATOR = "\n"
-#: The most actions that a batch is padded to hold, over all its rounds.
-CELLS = 2**15
 
 to_json = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 
@@ -99,24 +97,11 @@ def fields(layout: str, records: bytes) -> Iterator[tuple[int, bytes, bytes, byt
 
 def spans(records: Sequence[bytes]) -> Iterator[slice]:
     """Consecutive parts that can each be encoded at once."""
+
+    def shape(record: bytes) -> Shape:
+        count, *sizes = HEAD.unpack_from(record)
+        return Shape(1, count, max(sizes))
+
     start = 0
-    for run in fitting(records, lambda record: (1, HEAD.unpack_from(record)[0])):
+    for run in fitting(records, shape):
         yield slice(start, start := start + len(run))
-
-
-def fitting(items: Iterable[T], shape: Callable[[T], tuple[int, int]]) -> Iterator[list[T]]:
-    """Runs of items, each of the shape (B, K), that padding keeps within `CELLS`.
-
-    Otherwise one request with thousands of actions would make every round beside it as wide.
-    """
-    run: list[T] = []
-    rounds = widest = 0
-    for item in items:
-        size, width = shape(item)
-        if run and (rounds + size) * max(widest, width) > CELLS:
-            yield run
-            run, rounds, widest = [], 0, 0
-        run.append(item)
-        rounds, widest = rounds + size, max(widest, width)
-    if run:
-        yield run

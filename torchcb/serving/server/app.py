@@ -16,7 +16,7 @@ import torchcb
 from torchcb.core import Requests
 from torchcb.serving.errors import BadRequest, Conflict, blaming_request
 from torchcb.serving.ledger import Ledger
-from torchcb.serving.named import CELLS
+from torchcb.serving.padding import BYTES, CELLS, Shape
 from torchcb.serving.server import bodies
 from torchcb.serving.server.batcher import Batcher
 from torchcb.serving.server.guard import Guard
@@ -55,17 +55,13 @@ def make_app(ledger: Ledger, token: str | None = None) -> ASGIApp:
         """Choose an action for one request, or for each of a list."""
         items, many = bodies.parse(body := await bodies.read(request), bodies.Decide)
         rounds = [_round(item, ledger) for item in items]
-        width = max(len(offer) for _, offer, _ in rounds)
-        if len(rounds) * width > CELLS:
-            got = f"{len(rounds):,} times {width:,}"
-            raise HTTPException(413, f"body: expected at most {CELLS:,} actions in all, got {got}")
-        return _json(await decisions.submit(rounds, len(body), width), many)
+        return _json(await decisions.submit(rounds, len(body), _shape(rounds, len(body))), many)
 
     @app.post("/reward", **_described(bodies.Reward, bodies.Counted))
     async def reward(request: Request) -> Response:
         """Report what a decision has earned, or each of a list."""
         items, many = bodies.parse(body := await bodies.read(request), bodies.Reward)
-        return _json(await rewards.submit(items, len(body)), many)
+        return _json(await rewards.submit(items, len(body), Shape(len(items))), many)
 
     @app.get("/health")
     async def health() -> dict[str, str | int | float]:
@@ -118,6 +114,22 @@ def _round(item: bodies.Decide, ledger: Ledger) -> tuple[dict[str, Any], list[An
     with blaming_request():
         request = Requests.of(item.context, [item.actions or ledger.agent.schema.actions])
     return request.rows[0], request.actions[0], None if item.id is None else str(item.id)
+
+
+def _shape(rounds: list[Any], body: int) -> Shape:
+    """Of one HTTP request, which is decided whole and so must fit."""
+    shape = Shape(len(rounds), max(len(offer) for _, offer, _ in rounds), body)
+    if not shape.fits():  # the whole body was a quick bound on its largest part
+        parts = (part for row, offer, _ in rounds for part in (row, *offer))
+        shape = shape._replace(size=max(len(to_json(part)) for part in parts))
+    if not shape.fits():
+        raise HTTPException(
+            413,
+            f"body: expected at most {CELLS:,} actions in all, and {BYTES:,} bytes if each were as "
+            f"large as the largest context or action; got {shape.rounds:,} times {shape.actions:,} "
+            f"of {shape.size:,} bytes",
+        )
+    return shape
 
 
 def _decide(ledger: Ledger, rounds: list[Any]) -> list[dict[str, Any]]:

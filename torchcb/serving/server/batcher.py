@@ -10,7 +10,7 @@ from typing import Any
 from fastapi import HTTPException
 
 from torchcb.serving.errors import BadRequest
-from torchcb.serving.named import fitting
+from torchcb.serving.padding import Shape, fitting
 
 #: The most items and bytes that may wait or be in progress. Any more get a 503.
 MAX_WAITING, MAX_WAITING_BYTES = 4096, 2**23
@@ -23,13 +23,13 @@ class Job:
     """One HTTP request, which takes effect whole or not at all.
 
     Attributes:
-        width: The most actions in any of its items.
+        size: The bytes of its body.
         outcome: A result for each item, or why there is none.
     """
 
     items: Sequence[Any]
     size: int
-    width: int
+    shape: Shape
     outcome: "asyncio.Future[list[Any] | Exception]"
 
 
@@ -45,12 +45,12 @@ class Batcher:
         self.items = self.size = self._last = 0
         self._task: asyncio.Task[None] | None = None
 
-    async def submit(self, items: Sequence[Any], size: int, width: int = 1) -> list[Any]:
+    async def submit(self, items: Sequence[Any], size: int, shape: Shape) -> list[Any]:
         """The results for these items, which came in a body of `size` bytes."""
         if self.items + len(items) > MAX_WAITING or self.size + size > MAX_WAITING_BYTES:
             message = f"overloaded: {self.items:,} items are waiting; try again"
             raise HTTPException(503, message, {"Retry-After": "1"})
-        self.jobs.append(job := Job(items, size, width, asyncio.get_running_loop().create_future()))
+        self.jobs.append(job := Job(items, size, shape, asyncio.get_running_loop().create_future()))
         self.items, self.size = self.items + len(items), self.size + size
         self._task = self._task or asyncio.create_task(self._drain())
         if isinstance(outcome := await job.outcome, Exception):
@@ -62,7 +62,7 @@ class Batcher:
         try:
             while self.jobs:
                 await self._linger()
-                jobs = next(fitting(self.jobs, lambda job: (len(job.items), job.width)))
+                jobs = next(fitting(self.jobs, lambda job: job.shape))
                 del self.jobs[: len(jobs)]
                 self._last = len(jobs)
                 outcomes = await loop.run_in_executor(self.executor, self._run, jobs)
