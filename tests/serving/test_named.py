@@ -75,6 +75,14 @@ def test_requests_of_different_sizes_are_learned_together_but_a_vast_one_apart(m
     assert shapes == [(3, 5), (1, 30), (2, 4), (1, 2)]
 
 
+def test_columns_may_join_while_an_action_has_yet_to_be_played():
+    ledger = Ledger(Bandit(), 1)
+    for now in range(6):
+        rows = [{f"c{column}": row / 7 for column in range(1 + now)} for row in range(10)]
+        ledger.reward(ledger.act(rows, actions=["a", "b"], now=now)[0], [0, 1] * 5, now=now)
+    assert ledger.agent.learned == 50
+
+
 def test_text_vectors_are_not_stored():
     ledger = Ledger(Bandit(encoder=lambda texts: torch.ones(len(texts), 5000)), 1)
     _, decision = ledger.act({"text": "where is my new card"}, actions=["lost card", "fee"], now=0)
