@@ -1,6 +1,5 @@
 """The log that a ledger writes: one line of JSON for each settled decision."""
 
-import json
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import takewhile
@@ -14,7 +13,7 @@ from torchcb.core import Decision, Requests
 from torchcb.core.files import naming
 from torchcb.data import Column, Schema, find, parse
 from torchcb.data.schema import as_numbers
-from torchcb.serving.named import to_json
+from torchcb.serving.jsons import from_json, to_json
 from torchcb.serving.pending import EXTRA, Batch, from_columns, pack, to_columns
 
 #: Every line has this key, whose value is the format's version: 1 for tensors, 2 for raw requests.
@@ -69,12 +68,12 @@ def _as_lines(columns: Mapping[str, Sequence[object]]) -> bytes:
     """The first column is "id", and none holds dicts."""
     rows = [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
     # One call is faster than one a row. Within a text, these quotation marks would be escaped.
-    return (to_json(rows)[1:-1].replace('},{"id":', '}\n{"id":') + "\n").encode()
+    return to_json(rows)[1:-1].replace(b'},{"id":', b'}\n{"id":') + b"\n"
 
 
 def parse_line(line: bytes, round: int) -> tuple[Batch, int | None]:
     """The decision on a line, and its round if the line has one. If not, it counts as `round`."""
-    fields, requests = json.loads(line), None
+    fields, requests = from_json(line), None
     if fields.get(MARK) == NAMED_FORMAT:
         requests = Requests.of(fields["context"], fields["actions"])
     values = {"round": round} | {n: value for n, value in fields.items() if n not in NOT_COLUMNS}

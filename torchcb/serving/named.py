@@ -4,7 +4,6 @@ A record is a `HEAD`, the round's numbers, each action's numbers, and then the r
 as JSON. Records of one layout may differ in K, so that they are still learned together.
 """
 
-import json
 import struct
 from collections.abc import Iterator, Mapping, Sequence, Sized
 from functools import cache
@@ -17,6 +16,7 @@ from torchcb.core import Requests
 from torchcb.core.inputs import has_names
 from torchcb.data import Schema
 from torchcb.data.frames import named_columns
+from torchcb.serving.jsons import from_json, to_json
 from torchcb.serving.padding import Shape, fitting
 from torchcb.serving.records import from_table, record_type, to_table
 
@@ -24,8 +24,6 @@ from torchcb.serving.records import from_table, record_type, to_table
 HEAD = struct.Struct("<III")
 #: Stands between the layout of a round's numbers and that of an action's.
 SEPARATOR = "\n"
-
-to_json = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 
 
 def offering_all(x: Any, schema: Schema | None) -> Any:
@@ -55,11 +53,11 @@ def pack(columns: Mapping[str, Tensor], requests: Requests) -> tuple[str, list[b
     of_round, rounds = to_table({name: c for name, c in columns.items() if name not in wide})
     of_action, actions = to_table(wide, axes=2)
     offers = {id(offer): offer for offer in requests.actions}
-    texts = {key: to_json(offer).encode() for key, offer in offers.items()}
+    texts = {key: to_json(offer) for key, offer in offers.items()}
     numbers, more = (table.reshape(len(requests), -1).view(np.uint8) for table in (rounds, actions))
     records = []
     for index, (row, offer) in enumerate(zip(requests.rows, requests.actions, strict=True)):
-        row_text, offer_text = to_json(row).encode(), texts[id(offer)]
+        row_text, offer_text = to_json(row), texts[id(offer)]
         head = HEAD.pack(len(offer), len(row_text), len(offer_text))
         own = more[index, : len(offer) * actions.itemsize].data
         records.append(b"".join((head, numbers[index].data, own, row_text, offer_text)))
@@ -70,13 +68,13 @@ def unpack(layout: str, records: bytes) -> tuple[dict[str, Tensor], Requests]:
     """What `pack` was given, from joined records. (B, K) columns are padded with zeros."""
     of_round, of_action = map(record_type, layout.split(SEPARATOR))
     counts, numbers, more, rows, texts = zip(*fields(layout, records), strict=True)
-    offers = list(map(cache(json.loads), texts))  # equal ones share a list
+    offers = list(map(cache(from_json), texts))  # equal ones share a list
     actions = np.zeros((len(counts), max(counts)), of_action)
     actions[np.arange(max(counts)) < np.array(counts)[:, None]] = np.frombuffer(
         b"".join(more), of_action
     )
     columns = from_table(np.frombuffer(b"".join(numbers), of_round)) | from_table(actions)
-    return columns, Requests(json.loads(b"[" + b",".join(rows) + b"]"), offers)
+    return columns, Requests(from_json(b"[" + b",".join(rows) + b"]"), offers)
 
 
 def fields(layout: str, records: bytes) -> Iterator[tuple[int, bytes, bytes, bytes, bytes]]:
