@@ -14,7 +14,7 @@ from torchcb import Bandit, Context, Ledger, Spec, SquareCB
 from torchcb.envs import Sphere
 from torchcb.monitoring import monitors
 from torchcb.oracles import Ridge
-from torchcb.serving import journal, upkeep, worker
+from torchcb.serving import journal, pace, worker
 from torchcb.storage import saving
 
 X = torch.ones(1000, 2)
@@ -113,7 +113,7 @@ def test_once_started_no_call_learns_and_a_backlog_goes_in_short_turns(tmp_path,
             folder = shutil.copytree(tmp_path / "live", tmp_path / "killed")
     threads, sizes, backlogs = zip(*lessons, strict=True)
     assert threading.current_thread() not in threads
-    assert max(sizes) == upkeep.SLICE + 1
+    assert sizes[0] == pace.FEWEST < max(sizes) <= 512
     assert backlogs[0] >= 1000 > backlogs[1]
     with Ledger.load(folder) as again:
         torch.testing.assert_close(again.agent.state_dict(), agent.state_dict(), rtol=0, atol=0)

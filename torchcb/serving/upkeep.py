@@ -5,6 +5,7 @@ A call does that itself, unless a worker does it in turns between the calls.
 
 import math
 import os
+import time
 import weakref
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -21,6 +22,7 @@ from torchcb.core.files import locking
 from torchcb.serving import database, forking, journal
 from torchcb.serving.clock import Clock
 from torchcb.serving.folder import DATABASE, LOG
+from torchcb.serving.pace import Pace
 from torchcb.serving.peers import Peer
 from torchcb.serving.replay import Replay
 from torchcb.serving.store import Store
@@ -32,9 +34,6 @@ if TYPE_CHECKING:
 SETTINGS = ("window", "default", "hold", "capacity", "checkpoint_every", "explore")
 #: The most decisions that are unpacked and learned from at once.
 BATCH = 4096
-#: A worker's turn settles up to this many more decisions than were made since its last, so that
-#: a backlog shrinks under any load, and no call waits long behind it.
-SLICE = 64
 
 
 class Upkeep:
@@ -195,7 +194,7 @@ class Upkeep:
         self._catch_up()
 
     def _start(self, peers: list[Peer]) -> None:
-        self._peers, self._seen = peers, self._store.state.decisions
+        self._peers, self._pace = peers, Pace(self._store.state.decisions)
         self._worker = Worker(self, self._take_turn)
 
     def _take_turn(self) -> bool:
@@ -203,19 +202,21 @@ class Upkeep:
         with self._running():
             self._mend()
             store, clock = self._store, self._moved(None)
-            made, self._seen = store.state.decisions - self._seen, store.state.decisions
-            limit = min(SLICE + made, BATCH)
+            limit = min(self._pace.limit(store.state.decisions), BATCH)
+            start, learned = time.thread_time(), self.agent.learned
             self._backlog = len(store.due(self.window, clock.time))
             if self._backlog:
                 self._settle_some(clock, limit)
                 self._backlog = len(store.due(self.window, clock.time))
-            behind = [peer.read(store, limit, self.agent.rounds) for peer in self._peers]
+            unread = [peer.read(store, limit, self.agent.rounds) for peer in self._peers]
             self._catch_up()
+            behind = self._backlog > 0 or any(unread)
+            self._pace.note(self.agent.learned - learned, time.thread_time() - start, behind)
             self._draw()
             due = self._replay.has_news() and self._is_due()
         if due:
             self._save_aside()
-        return self._backlog > 0 or any(behind)
+        return behind
 
     def _save_aside(self) -> None:
         """A checkpoint during which calls go on, except while the agent's state is copied."""
