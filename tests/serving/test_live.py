@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import torchcb
-from torchcb import Bandit, Context, Ledger, Spec, SquareCB
+from torchcb import Bandit, Context, Ledger, Spec, SquareCB, cli
 from torchcb.envs import Sphere
 from torchcb.monitoring import monitors
 from torchcb.oracles import Ridge
@@ -75,6 +75,24 @@ def test_explore_mixes_in_uniform_play_over_what_is_allowed():
     assert first.propensity.tolist() == pytest.approx((0.8 - 0.6 * first.action).tolist())
     assert first.action.sum().item() == pytest.approx(200, abs=50)
     assert not torch.equal(first.action, second.action)
+
+
+def test_a_copy_of_the_live_agent_gains_nothing_if_it_explores_as_much(tmp_path, capsys):
+    agent, offers = Bandit(), [["good", "bad"], ["bad", "worse", "good"]] * 300
+    for _ in range(3):
+        decision = agent.act([{}] * 60, actions=offers[:60])
+        agent.learn(decision, [name == "good" for name in decision.names])
+    torchcb.save(agent, copy := tmp_path / "copy.pt")
+    with Ledger(agent, 1, tmp_path, explore=0.2) as ledger:
+        ids, decision = ledger.act([{"u": "a"}] * 600, actions=offers, now=0)
+        ledger.reward(ids, [name == "good" for name in decision.names], now=0)
+        ledger.advance(1)
+    log = torchcb.Log.from_file(tmp_path / "log.jsonl")
+    same = torchcb.evaluate(log, torchcb.load(copy), False, explore=0.2)
+    assert (same.lift.value, same.largest_weight) == pytest.approx((0, 1), abs=1e-6)
+    for options, better in (([], True), (["--explore", "0.2"], False)):
+        cli.main(["evaluate", str(tmp_path / "log.jsonl"), "--agent", str(copy), *options])
+        assert ("is better" in capsys.readouterr().out) == better
 
 
 @pytest.mark.parametrize(

@@ -60,6 +60,13 @@ def make_parser() -> ArgumentParser:
         help="the agent has learned from none of the rows, even if they match some that it has",
     )
     add(
+        "--explore",
+        type=float,
+        default=0.0,
+        metavar="SHARE",
+        help="mix this share of uniform play into the policy, as torchcb serve would",
+    )
+    add(
         "--model",
         metavar="PATTERN",
         help=f"predicted rewards, or none; by default {MODEL}, or else a cross-fitted model",
@@ -101,7 +108,7 @@ def main(arguments: list[str]) -> None:
     if options.progressive and not options.agent:
         raise ValueError("--progressive: expected --agent, the agent that is to learn")
     agent = read_agent(options)
-    settings = ("reward_range", "confidence", "switch", "shrinkage", "seed")
+    settings = ("explore", "reward_range", "confidence", "switch", "shrinkage", "seed")
     evaluation = evaluate(
         read_log(options, agent),
         "uniform" if options.target == "uniform" else agent,

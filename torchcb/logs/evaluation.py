@@ -33,6 +33,7 @@ def evaluate(
     cluster: Any = None,
     progressive: bool = False,
     held_out: bool = False,
+    explore: float = 0.0,
     reward_range: tuple[float, float] | None = None,
     confidence: float = 0.95,
     switch: float = 5.0,
@@ -58,6 +59,7 @@ def evaluate(
         progressive: Go through the log in time order, and score each row before a copy of the
             agent learns it. The estimates are then of what the agent would earn as it learns.
         held_out: You know that the agent has learned from none of the rows, so do not check.
+        explore: Mix this share of uniform play into the target, as a ledger or a server would.
         reward_range: The lowest and highest possible reward. By default, those in the log.
         confidence: The intervals' level.
         switch: The weight above which "switch_dr" trusts the model alone.
@@ -69,6 +71,7 @@ def evaluate(
     if len(log) < 2:
         raise ValueError(f"log: expected at least 2 rows, got {len(log)}")
     check_number("confidence", confidence, 0.5, 1 - 1e-9)
+    check_number("explore", explore, high=1)
     check_number("switch", switch)
     check_number("shrinkage", shrinkage, above=True)
     bounds = Spec(0, None, reward_range=reward_range).reward_range
@@ -76,7 +79,7 @@ def evaluate(
         check_range("reward", log.reward, *bounds, f"{bounds[0]:g} to {bounds[1]:g} (reward_range)")
     if cluster is not None:
         log = log.clustered(cluster)
-    rows = weigh(log, target, model, check_seed(seed), progressive, held_out)
+    rows = weigh(log, target, model, check_seed(seed), progressive, held_out, explore)
     return IntervalBuilder(rows, bounds, confidence).evaluation(switch, shrinkage, log.unlabelled)
 
 

@@ -12,6 +12,7 @@ from torch import Tensor
 from torchcb.agents import Agent, uniform
 from torchcb.core import pick, seeded
 from torchcb.core.checks import as_tensor, check_finite, check_rows, check_shape
+from torchcb.functional import with_epsilon
 from torchcb.logs.dropped import shares_of
 from torchcb.logs.fields import as_choices, numbered, rename
 from torchcb.logs.learning import CrossFit, Progressive, context_for, widened
@@ -56,7 +57,7 @@ class Weighed:
 
 @torch.no_grad()
 def weigh(
-    log: Log, target: Any, model: Any, seed: int, progressive: bool, held_out: bool
+    log: Log, target: Any, model: Any, seed: int, progressive: bool, held_out: bool, explore: float
 ) -> Weighed:
     """The arguments are those of `evaluate`."""
     if log.propensity is None:
@@ -88,6 +89,9 @@ def weigh(
             valid[rows] = (probs >= 0).all(1) & ((total - 1).abs() <= 0.01)
             weight[rows] = total
             check_rows("target", weight, valid, "probabilities, none negative, whose sum is 1")
+        if explore:
+            probs = with_epsilon(probs / total[:, None], explore, part.mask)
+            total = probs @ ones
         weight[rows] = pick(probs, part.action) / total / torch.as_tensor(part.propensity)
         if (barred := _barred(part, never)) is not None:
             lost = (probs * barred) @ ones / total
