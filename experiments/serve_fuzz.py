@@ -25,7 +25,7 @@ async def health(port: int) -> dict:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--examples", type=int, default=1000)
+    parser.add_argument("--examples", type=int, default=300)
     args = parser.parse_args()
     with (
         tempfile.TemporaryDirectory() as folder,

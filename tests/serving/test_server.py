@@ -67,7 +67,7 @@ def together(app, requests):
         ("/decide", {"actions": [*range(3000), "x" * 20_000]}, 413, "largest context or action"),
         ("/decide", [], 422, "1,000 items"),
         ("/decide", 7, 422, "body"),
-        ("/decide", {"context": {}}, 422, "actions"),
+        ("/decide", {"context": {}}, 422, "actions: Field required"),
         ("/decide", {"actions": "app"}, 422, "actions"),
         ("/decide", {"actions": [["a"]]}, 422, "each name"),
         ("/decide", {"actions": ["a", "a"]}, 422, "twice"),

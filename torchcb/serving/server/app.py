@@ -50,10 +50,12 @@ def make_app(ledger: Ledger, token: str | None = None) -> ASGIApp:
         responses=REFUSALS,
     )
 
-    @app.post("/decide", **_described(bodies.Decide, bodies.Decided))
+    kind = bodies.DecideAmongKnown if ledger.agent.schema.actions else bodies.Decide
+
+    @app.post("/decide", **_described(kind, bodies.Decided))
     async def decide(request: Request) -> Response:
         """Choose an action for one request, or for each of a list."""
-        items, many = bodies.parse(body := await bodies.read(request), bodies.Decide)
+        items, many = bodies.parse(body := await bodies.read(request), kind)
         rounds = [_round(item, ledger) for item in items]
         return _json(await decisions.submit(rounds, len(body), _shape(rounds, len(body))), many)
 

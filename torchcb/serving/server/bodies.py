@@ -13,6 +13,14 @@ MAX_BYTES, MAX_SECONDS, MAX_ITEMS = 2**20, 10, 1000
 
 Name = Annotated[str, Field(min_length=1, max_length=256)]
 Id = Name | Annotated[int, Field(ge=-(2**63), le=2**64)]
+Actions = Annotated[
+    list[SkipValidation[Annotated[str, Field(min_length=1)] | int | bool | dict[str, Any]]],
+    Field(
+        min_length=1,
+        description='Different names, or objects with an "id" and other columns.',
+        examples=[["app", "video"]],
+    ),
+]
 
 
 class Body(BaseModel):
@@ -23,14 +31,14 @@ class Decide(Body):
     """A request for one decision."""
 
     context: dict[str, Any] = Field({}, examples=[{"user": "u7", "hour": 14}])
-    actions: list[SkipValidation[str | int | bool | dict[str, Any]]] | None = Field(
-        None,
-        min_length=1,
-        description='Names, or objects with an "id" and other columns. An agent that was trained '
-        "on a table offers its own actions by default.",
-        examples=[["app", "video"]],
-    )
+    actions: Actions
     id: Id | None = Field(None, description="Your own, so that a retry gets the same answer.")
+
+
+class DecideAmongKnown(Decide):
+    """A request to an agent that was trained on a table, which offers its actions by default."""
+
+    actions: Actions | None = None  # type: ignore[assignment]
 
 
 class Decided(Body):
