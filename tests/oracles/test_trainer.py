@@ -154,3 +154,9 @@ def test_an_optimizer_that_spreads_a_gradient_gets_a_dense_one():
     for oracle in oracles:
         teach(oracle, torch.arange(9).view(9, 1))
     torch.testing.assert_close(*(copy.copy(oracle.module.state_dict()) for oracle in oracles))
+
+
+def test_a_failed_load_takes_back_the_head_that_it_made(unchanged, stream):
+    teach(taught := Neural(network()), torch.randn(12, 4, generator=stream))
+    with unchanged(new := Neural(network())), pytest.raises(ValueError, match=r"Unexpected.*stray"):
+        new.load_state_dict(taught.state_dict() | {"stray": torch.zeros(())})

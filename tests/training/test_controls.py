@@ -8,6 +8,7 @@ import torch
 from lightning import Trainer
 from lightning.pytorch import callbacks
 from lightning.pytorch.callbacks import EarlyStopping, LearningRateMonitor, ModelCheckpoint
+from lightning.pytorch.loggers import CSVLogger
 from lightning.pytorch.plugins import MixedPrecision
 from lightning.pytorch.plugins.environments import LightningEnvironment
 from torch import nn
@@ -30,10 +31,9 @@ def fit(folder, *more, oracle=None, rounds=200, plugins=(), path=None, **options
         default_root_dir=folder,
         callbacks=[*default_callbacks(), *more],
         plugins=[LightningEnvironment(), *plugins],
-        logger=False,
         enable_progress_bar=False,
         enable_model_summary=False,
-        **options,
+        **{"logger": False} | options,
     ).fit(module, ckpt_path=path, weights_only=True)
     return module
 
@@ -69,6 +69,18 @@ def test_the_rate_monitor_shows_each_group_as_it_is_scheduled(tmp_path, events):
     rates = {tag: [v for _, v in points] for tag, points in events(tmp_path).items()}
     assert rates["lr-AgentOptimizer/default"] == pytest.approx([0.008, 0.004, 0.002])
     assert rates["lr-AgentOptimizer/layers.0"] == pytest.approx([0.004, 0.002, 0.001])
+
+
+@pytest.mark.parametrize("again", [[], [LearningRateMonitor("step")]])
+def test_a_checkpoint_from_beside_the_rate_monitor_resumes(again, tmp_path):
+    def run(*more, **options):
+        oracle = MLP(ENV.spec, (4,), head=True)
+        return fit(tmp_path, *more, oracle=oracle, rounds=40, logger=CSVLogger(tmp_path), **options)
+
+    saver = ModelCheckpoint(tmp_path, "{step}", every_n_train_steps=2, save_top_k=-1)
+    whole = run(saver, LearningRateMonitor("step"))
+    resumed = run(*again, path=tmp_path / "step=2.ckpt")
+    torch.testing.assert_close(resumed.state_dict(), whole.state_dict(), rtol=0, atol=0)
 
 
 def test_float16_acts_in_it_and_trains_in_float32(tmp_path):

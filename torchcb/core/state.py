@@ -89,7 +89,8 @@ class Stateful(nn.Module):
         self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False
     ) -> Any:
         before = copy.deepcopy(self.state_dict())
-        attributes = [(vars(module), dict(vars(module))) for module in self.modules()]
+        tables = (table for module in self.modules() for table in (vars(module), module._modules))
+        attributes: list[Any] = [(table, dict(table)) for table in tables]
         try:
             return super().load_state_dict(state_dict, strict, assign)
         except Exception as error:

@@ -74,8 +74,6 @@ class BanditModule(LightningModule, Stateful):
 
     #: Whether anything writes checkpoints of it.
     checkpointed = False
-    #: What Lightning takes for its optimizer. A sweep plays steps with no Trainer, and has none.
-    _optimizer: AgentOptimizer | None = None
 
     def __init__(
         self,
@@ -154,8 +152,13 @@ class BanditModule(LightningModule, Stateful):
         return self.stream
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
-        self._optimizer = AgentOptimizer(self.agent, shows_rates(self.trainer))
-        return self._optimizer
+        # The trainer alone holds it. As an attribute, it would be part of the module's state.
+        return AgentOptimizer(self.agent, shows_rates(self.trainer))
+
+    def on_train_batch_end(self, *_: Any) -> None:
+        for optimizer in self.trainer.optimizers:
+            if isinstance(optimizer, AgentOptimizer):
+                optimizer.refresh()
 
     # The agent learns within `training_step`. Lightning only counts the steps, for `global_step`.
     def optimizer_step(self, epoch: int, index: int, optimizer: Any, closure: Any = None) -> None:
@@ -177,8 +180,6 @@ class BanditModule(LightningModule, Stateful):
             step = self._play(rounds)
         except StopIteration as error:  # Lightning would skip the batch in silence
             raise RuntimeError("the agent or the environment raised StopIteration") from error
-        if self._optimizer and self._optimizer.sources:
-            self._optimizer.refresh()
         return {"step": step} | ({"loss": torch.zeros(())} if self.automatic_optimization else {})
 
     def _play(self, rounds: Rounds) -> Step:
