@@ -217,3 +217,20 @@ def test_new_weights_do_not_look_trained(init):
             if weights.ndim > 1:
                 init(weights)
         assert not looks_trained(module)
+
+
+@pytest.mark.parametrize("frozen", [False, True])
+def test_a_module_may_change_its_input_in_place(frozen, stream):
+    x, module, found = torch.randn(3, 12, 64, generator=stream), layers(), []
+    module[0].requires_grad_(not frozen)
+    for halve in (torch.Tensor.div, torch.Tensor.div_):
+        own, given = copy.deepcopy(module), x.clone()
+        own.register_forward_pre_hook(lambda _, inputs, halve=halve: halve(inputs[0], 2))
+        agent = SquareCB(Neural(own))
+        for rows, original in zip(given, x, strict=True):
+            agent.learn(decision := agent.act(rows), (original[:, 0] > 0).double())
+            assert torch.equal(decision.context.x, original)
+            if agent.learned == 12:  # the actions so far are the same
+                found.append(own[2].weight.clone())
+        assert torch.equal(given, x)
+    torch.testing.assert_close(*found)

@@ -84,6 +84,11 @@ def rows_of(parts: Parts, rows: Tensor | slice) -> Parts:
     return {name: part[rows] for name, part in parts.items()}
 
 
+def copied(parts: Parts) -> Parts:
+    """What a module may be given, since it may change its inputs in place."""
+    return {name: part.clone() for name, part in parts.items()}
+
+
 def played_parts(parts: Parts, action: Tensor) -> Parts:
     """The parts with (B, 1, ...) for the played action in place of (B, K, ...)."""
     return {n: pick(p, action).unsqueeze(1) if of_actions(n) else p for n, p in parts.items()}

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from torchcb.core.files import digest
-from torchcb.oracles.neural.calling import Parts, agree, count_rows, of_actions, rows_of
+from torchcb.oracles.neural.calling import Parts, agree, copied, count_rows, of_actions, rows_of
 from torchcb.oracles.neural.layout import Layout, layout_of
 
 #: Takes a call's name, such as "encoder#0" for that layer's first, its arguments, and a function
@@ -163,7 +163,7 @@ class Frozen:
             return output
 
         with intercepted(self.module, self.layers, note):
-            run(parts)
+            run(copied(parts))
         return self._encoded(parts, outputs)
 
     def recall(self, run: Callable[[Parts], Tensor], parts: Parts, rounds: Tensor) -> Parts:

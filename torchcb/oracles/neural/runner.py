@@ -22,6 +22,7 @@ from torchcb.oracles.neural.calling import (
     call,
     cast,
     check_apart,
+    copied,
     count_rows,
     count_scored,
     played_parts,
@@ -123,7 +124,8 @@ class ModuleRunner(Runner):
     def outputs(self, parts: Parts) -> Tensor:
         # The module may have been cast since a row was remembered.
         parts = {name: cast(part, self.dtype) for name, part in parts.items()}
-        with self.frozen.standing_in(parts) if self.frozen else nullcontext(parts) as inputs:
+        given = self.frozen.standing_in(parts) if self.frozen else nullcontext(copied(parts))
+        with given as inputs:
             outputs = self._call(inputs)
         actions = self.actions or count_scored(parts) or "K"
         check_shape("the module's output", outputs, (count_rows(parts), actions))
@@ -191,7 +193,7 @@ class ModuleRunner(Runner):
 
     def _tried(self, parts: Parts) -> Tensor:
         try:
-            outputs = self._call(parts)
+            outputs = self._call(copied(parts))
         except RuntimeError as error:
             given = parts.get("action_features", parts.get("x"))
             if given is None or given.is_floating_point():
