@@ -160,3 +160,35 @@ def test_a_failed_load_takes_back_the_head_that_it_made(unchanged, stream):
     teach(taught := Neural(network()), torch.randn(12, 4, generator=stream))
     with unchanged(new := Neural(network())), pytest.raises(ValueError, match=r"Unexpected.*stray"):
         new.load_state_dict(taught.state_dict() | {"stray": torch.zeros(())})
+
+
+@pytest.mark.parametrize("sparse", [True, False])
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"optimizer": "adamw"},
+        {"groups": {"0": {"weight_decay": 0.1}}},
+        {"optimizer": "sgd", "groups": {"0": {"weight_decay": 0.1}}},
+    ],
+)
+def test_a_large_table_decays_as_a_small_one_does(options, sparse):
+    small, large = table(9, sparse=False), table(20_000, sparse)
+    large.load_state_dict(small.state_dict() | {"0.weight": large[0].weight})
+    large[0].weight.data[:9] = before = small[0].weight.detach().clone()
+    for module in (small, large):
+        teach(Neural(module, lr=0.1, **options), torch.arange(6).view(6, 1))
+    torch.testing.assert_close(large[0].weight[:9], small[0].weight)
+    assert large[0].weight[8].norm() < before[8].norm()
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"optimizer": "adamw", "groups": {"0": {"weight_decay": 0}}},
+        {"optimizer": "sgd", "groups": {"2": {"weight_decay": 0.1}}},
+    ],
+)
+def test_decay_elsewhere_leaves_a_table_sparse(options):
+    trainer = Neural(table(9), **options).trainer
+    assert len(trainer.tables()) == 1
+    assert (trainer.sparse is None) == (options["optimizer"] == "sgd")

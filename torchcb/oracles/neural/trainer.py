@@ -26,13 +26,17 @@ OPTIMIZERS: dict[str, Callable[..., Optimizer]] = {
 }
 #: An embedding with more numbers than this gets sparse gradients, though it did not ask for them.
 LARGE_TABLE = 2**16
+#: The optimizers that take sparse gradients, and the options that no step by rows can follow.
+BY_ROWS = optim.SparseAdam, optim.SGD, optim.Adagrad
+DENSE_OPTIONS = "weight_decay", "momentum", "amsgrad", "centered"
 
 
 class Trainer(Stateful):
     """A module's optimizers and their schedulers. The arguments are as for `Neural`.
 
     A step changes only the rows of an embedding table that its minibatch touched. Where a named
-    optimizer cannot do so, `SparseAdam` takes the tables.
+    optimizer cannot do so, `SparseAdam` takes the tables. A table with one of `DENSE_OPTIONS`
+    is trained as a whole, like any other weight.
     """
 
     module: nn.Module
@@ -160,19 +164,23 @@ class Trainer(Stateful):
         for name, options in (self.groups or {}).items():
             for option in options:
                 check_choice(f"groups[{name!r}]", option, sorted(dense.defaults))
-        embeddings = _embeddings(self.module)
-        if _steps_by_rows(dense):
+        self.schedulers = self._scheduled(dense)  # first, since it may give SGD a momentum
+        embeddings = _embeddings(self.module, dense)
+        if type(dense) in BY_ROWS:
             self.embeddings = embeddings
         elif embeddings and not callable(choice):
             self.embeddings = embeddings
             groups = self._grouped([*{id(e.weight): e.weight for e in embeddings}.values()])
             self.sparse = optim.SparseAdam(groups, lr=self.lr)
-        optimizers = [dense] if self.sparse is None else [dense, self.sparse]
-        self.schedulers = [self.scheduler(each) for each in optimizers if self.scheduler]
-        for scheduler in self.schedulers:
-            if not isinstance(scheduler, LRScheduler):
-                raise ValueError(f"scheduler: expected an LRScheduler, got {scheduler!r:.60}")
+            self.schedulers += self._scheduled(self.sparse)
         self.dense = dense
+
+    def _scheduled(self, optimizer: Optimizer) -> list[LRScheduler]:
+        if self.scheduler is None:
+            return []
+        if not isinstance(scheduler := self.scheduler(optimizer), LRScheduler):
+            raise ValueError(f"scheduler: expected an LRScheduler, got {scheduler!r:.60}")
+        return [scheduler]
 
     def _grouped(self, parameters: list[Any]) -> list[Any]:
         """These parameters, each in the group with the longest name that its own starts with."""
@@ -233,8 +241,10 @@ def _checked(optimizer: Any) -> Optimizer:
     return optimizer
 
 
-def _embeddings(module: nn.Module) -> list[Any]:
-    """The embeddings that ask for sparse gradients, and the large ones that can have them."""
+def _embeddings(module: nn.Module, optimizer: Optimizer) -> list[Any]:
+    """The embeddings that ask for sparse gradients or are large, if their options allow them."""
+    groups = (group for group in optimizer.param_groups if any(map(group.get, DENSE_OPTIONS)))
+    whole = {id(weights) for group in groups for weights in group["params"]}
     layers = [e for e in module.modules() if isinstance(e, nn.Embedding | nn.EmbeddingBag)]
     places = [id(p) for _, p in module.named_parameters(remove_duplicate=False)]
 
@@ -242,15 +252,8 @@ def _embeddings(module: nn.Module) -> list[Any]:
         plain = not layer.scale_grad_by_freq and getattr(layer, "mode", "") != "max"
         return plain and layer.weight.numel() > LARGE_TABLE and places.count(id(layer.weight)) == 1
 
-    return [
-        layer for layer in layers if layer.weight.requires_grad and (layer.sparse or suits(layer))
-    ]
-
-
-def _steps_by_rows(optimizer: Optimizer) -> bool:
-    """Whether it takes sparse gradients, and then changes no other rows."""
-    spreads = any(g.get("momentum") or g.get("weight_decay") for g in optimizer.param_groups)
-    return type(optimizer) in (optim.SparseAdam, optim.SGD, optim.Adagrad) and not spreads
+    free = (e for e in layers if e.weight.requires_grad and id(e.weight) not in whole)
+    return [layer for layer in free if layer.sparse or suits(layer)]
 
 
 def _fusable(tensors: Sequence[Tensor]) -> bool:
