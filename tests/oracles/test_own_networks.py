@@ -234,3 +234,25 @@ def test_a_module_may_change_its_input_in_place(frozen, stream):
                 found.append(own[2].weight.clone())
         assert torch.equal(given, x)
     torch.testing.assert_close(*found)
+
+
+@pytest.mark.parametrize(
+    ("ending", "loss", "link"),
+    [
+        (lambda z: 1 + 4 * z.sigmoid(), None, Link.REWARD),
+        (lambda z: 1 + 4 * z.sigmoid(), "square", Link.REWARD),
+        (lambda z: torch.stack([3 - c.tanh() / 0.5 for c in z.T], 1), None, Link.REWARD),
+        (lambda z: torch.arange(5, 15) * z.sigmoid(), None, Link.REWARD),
+        (lambda z: (1 + z.tanh()) / 2, None, Link.MEAN),
+        (lambda z: 1.2 * z.sigmoid() - 0.1, "square", Link.MEAN),
+        (lambda z: 10 * z.tanh(), None, Link.LOGIT),
+        (lambda z: z * z.sigmoid() - 1, None, Link.LOGIT),
+    ],
+)
+def test_a_scaled_ending_learns_the_mean_rating(ending, loss, link):
+    (module := layers()).register_forward_hook(lambda _, inputs, z: ending(z))
+    oracle = Neural(module, loss=loss, lr=0.01, replays=16, minibatch=128, head=False)
+    context, reward = Context(torch.ones(400, 64) / 8), 1.0 + 4 * (torch.arange(400) % 4 == 0)
+    oracle.update(context, torch.zeros(400, dtype=torch.int64), reward)
+    assert oracle.link == link
+    assert oracle(context)[0, 0].item() == pytest.approx(2, abs=0.24)

@@ -3,11 +3,13 @@
 import math
 from collections.abc import Callable
 from enum import IntEnum
-from typing import Any, Literal
+from typing import Literal
 
 import torch
 from torch import Tensor
 from torch.nn import functional
+
+from torchcb.oracles.neural.endings import bounds, last_operation
 
 Loss = Literal["square", "log"] | Callable[[Tensor, Tensor], Tensor] | None
 
@@ -20,6 +22,7 @@ class Link(IntEnum):
     LOGIT = 2
     PROBABILITY = 3
     LOG_MEAN = 4
+    REWARD = 5  # a mean in the reward's own unit, whatever `rescale` says
 
 
 #: What a module gives if this is its last operation, as autograd names it. Otherwise, logits.
@@ -29,21 +32,28 @@ ENDINGS = {
     **dict.fromkeys(["Tanh", "Relu", "Softplus", "Exp", "Abs", "Clamp", "ClampMin"], Link.MEAN),
     **dict.fromkeys(["Hardtanh", "Hardsigmoid", "LeakyRelu", "Elu", "Gelu", "Silu"], Link.MEAN),
 }
-#: Operations that leave the values as they are.
-RESHAPES = {"View", "UnsafeView", "ReshapeAlias", "Squeeze", "Unsqueeze", "Select", "Slice", "Cat"}
-RESHAPES |= {"T", "Transpose", "Permute", "Expand", "Clone", "ToCopy", "Alias", "Stack"}
+#: Bounds count as equal within this, which allows for bfloat16.
+SLACK = 0.02
 
 
-def choose_link(loss: Loss, last: Any, rescale: bool) -> Link:
-    """The link for a loss, and for a module whose output has the autograd node `last`."""
+def choose_link(loss: Loss, outputs: Tensor, rescale: bool) -> Link:
+    """The link for a loss, and for a module that gave these outputs with their autograd graph."""
     if callable(loss):
-        return _implied_by(loss)
-    if loss == "square" or not rescale:
+        link = _implied_by(loss)
+    elif loss == "square" or not rescale:
+        link = Link.MEAN
+    else:
+        link = ENDINGS.get(last_operation(outputs), Link.LOGIT)
+    if loss == "log":
+        return Link.LOGIT if link == Link.MEAN else link
+    if link != (Link.LOGIT if loss is None else Link.MEAN) or not (ends := bounds(outputs)):
+        return link
+    low, high = ends
+    if low > -SLACK and high < 1 + SLACK:
         return Link.MEAN
-    while _operation(last) in RESHAPES:
-        last = next((node for node, _ in last.next_functions if node is not None), None)
-    link = ENDINGS.get(_operation(last), Link.LOGIT)
-    return Link.LOGIT if loss == "log" and link == Link.MEAN else link
+    if loss is None:  # logits may be capped, as by `c * tanh(z)`
+        return link if abs(low + high) < SLACK * high else Link.REWARD
+    return link if low < SLACK and high > 1 - SLACK else Link.REWARD
 
 
 def means(outputs: Tensor, link: int) -> Tensor:
@@ -58,14 +68,10 @@ def mean_loss(loss: Loss, link: int, outputs: Tensor, targets: Tensor) -> Tensor
     targets = targets.to(outputs.dtype)
     if callable(loss):
         return loss(outputs, targets).mean()
-    if link == Link.MEAN:
+    if link in (Link.MEAN, Link.REWARD):
         return functional.mse_loss(outputs, targets)
     logits = outputs if link == Link.LOGIT else means(outputs, link).logit(1e-7)
     return functional.binary_cross_entropy_with_logits(logits, targets)
-
-
-def _operation(node: Any) -> str:
-    return "" if node is None else node.name().partition("Backward")[0]
 
 
 def _implied_by(loss: Callable[[Tensor, Tensor], Tensor]) -> Link:

@@ -107,7 +107,7 @@ class _Columns(Runner):
     def __init__(
         self, module: Perceptron, spec: Spec, hidden: tuple[int, ...], frequencies: int, loss: Loss
     ) -> None:
-        self.module, self.link = module, choose_link(loss, None, rescale=True)
+        self.module, self.link = module, choose_link(loss, torch.empty(0), rescale=True)
         self.actions = None if spec.action_features else spec.actions
         sizes = layer_sizes(spec, hidden, frequencies)
         # With action features, x is not copied for each action, unless no layer is hidden.

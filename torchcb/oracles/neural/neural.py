@@ -54,7 +54,8 @@ class Neural(BuiltInOracle):
         minibatch: The number of rows in one step.
         capacity: The number of recent rows remembered.
         rescale: Have the module predict rewards mapped to [0, 1] from their range so far.
-            Turn it off for a module that already predicts in the reward's own unit.
+            Turn it off for a module that already predicts in the reward's own unit. One that ends
+            in a scaled sigmoid, such as `1 + 4 * sigmoid(z)`, is taken to do so.
         seed: Fixes the replayed rows, and dropout.
         half_life: A row is replayed half as often for every so many rounds between its decision
             and the latest one remembered. By default, all rows are replayed alike.
@@ -330,15 +331,18 @@ class Neural(BuiltInOracle):
         with self._acting(self.replay.device):
             return not self.runner.same_outputs(short, long)
 
+    def _rescales(self) -> bool:
+        return self.rescale and (self.link or self.runner.link) != Link.REWARD
+
     def _targets(self, reward: Tensor) -> Tensor:
-        if not self.rescale:
+        if not self._rescales():
             return reward
         return ((reward - self.rewards.middle) / (self.rewards.span or 1) + 0.5).clamp(0, 1)
 
     def _means(self, outputs: Tensor) -> Tensor:
         outputs = outputs.to(torch.float64, copy=True)  # they may be a view of the weights
         outputs = means(outputs, self.link or self.runner.link)
-        if self.rescale and (self.rewards.count or self.rewards.known):
+        if self._rescales() and (self.rewards.count or self.rewards.known):
             return (outputs - 0.5).mul_(self.rewards.span).add_(self.rewards.middle)
         return outputs
 
@@ -350,7 +354,8 @@ class Neural(BuiltInOracle):
 
     def _check_training(self, count: int, device: torch.device) -> None:
         """Refuse weights whose outputs on the latest rows have run away."""
-        unit = 1.0 if self.rescale else max(1, self.rewards.high.item(), -self.rewards.low.item())
+        rewards = self.rewards
+        unit = 1.0 if self._rescales() else max(1, rewards.high.item(), -rewards.low.item())
         with self._acting(device):
             for parts, action, _ in self._recalled(count):
                 inputs = () if self.runner.scales_inputs else parts.values()

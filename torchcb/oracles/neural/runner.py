@@ -186,7 +186,7 @@ class ModuleRunner(Runner):
             self.frozen = plan
         self.actions = None if count_scored(parts) else together.shape[1]
         self.last = last_calls(together, *seen)
-        self.link = choose_link(self.loss, together.grad_fn, self.rescale)
+        self.link = choose_link(self.loss, together, self.rescale)
 
     def _call(self, parts: Parts) -> Tensor:
         return call(self.module, parts, self.names)
