@@ -78,6 +78,7 @@ def test_real_rewards_of_any_unit_are_learned(play):
         ([nn.Tanh()], None, Link.MEAN),
         ([], "square", Link.MEAN),
         ([], functional.huber_loss, Link.MEAN),
+        ([], lambda outputs, targets: functional.mse_loss(outputs, targets).sqrt(), Link.MEAN),
         ([nn.Sigmoid()], nn.BCELoss(), Link.MEAN),
         ([], nn.BCEWithLogitsLoss(reduction="none"), Link.LOGIT),
         ([], nn.PoissonNLLLoss(), Link.LOG_MEAN),

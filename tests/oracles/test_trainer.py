@@ -96,6 +96,9 @@ def test_a_group_goes_by_the_longest_name_that_fits():
         ({"scheduler": lambda optimizer: None}, "expected an LRScheduler"),
         ({"clip_norm": 0}, "clip_norm: expected"),
         ({"loss": "huber"}, "loss: expected one of"),
+        ({"loss": nn.functional.cross_entropy}, "each row by itself.* got cross_entropy"),
+        ({"loss": nn.CrossEntropyLoss()}, "got CrossEntropyLoss"),
+        ({"loss": lambda o, t: -torch.cosine_similarity(o, t, 0)}, "compares rows"),
     ],
 )
 def test_a_bad_option_is_refused_at_once(options, message):

@@ -2,13 +2,16 @@
 
 import math
 from collections.abc import Callable
+from contextlib import suppress
 from enum import IntEnum
-from typing import Literal
+from itertools import product
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
+from torchcb.core.checks import check_choice
 from torchcb.oracles.neural.endings import bounds, last_operation
 
 Loss = Literal["square", "log"] | Callable[[Tensor, Tensor], Tensor] | None
@@ -34,6 +37,22 @@ ENDINGS = {
 }
 #: Bounds count as equal within this, which allows for bfloat16.
 SLACK = 0.02
+
+
+def check_loss(loss: Loss) -> None:
+    """Refuse an unknown name, or a function under which other rows decide which way one moves."""
+    if callable(loss):
+        for output, target in ((0.4, 0.7), (0.6, 0.3)):
+            others = product((0.05, 0.95), (0.0, 1.0))
+            signs = {_slope_sign(loss, [output, o], [target, t]) for o, t in others}
+            if signs >= {-1, 1}:
+                raise ValueError(
+                    "loss: expected one that scores each row by itself, such as "
+                    f"binary_cross_entropy_with_logits, got {_name(loss)}, which compares rows: "
+                    "it is given the played action's output in each round, not one round's outputs"
+                )
+    elif loss is not None:
+        check_choice("loss", loss, ["square", "log"])
 
 
 def choose_link(loss: Loss, outputs: Tensor, rescale: bool) -> Link:
@@ -72,6 +91,19 @@ def mean_loss(loss: Loss, link: int, outputs: Tensor, targets: Tensor) -> Tensor
         return functional.mse_loss(outputs, targets)
     logits = outputs if link == Link.LOGIT else means(outputs, link).logit(1e-7)
     return functional.binary_cross_entropy_with_logits(logits, targets)
+
+
+def _name(loss: Any) -> str:
+    return getattr(loss, "__name__", type(loss).__name__)
+
+
+def _slope_sign(loss: Callable[..., Any], outputs: list[float], targets: list[float]) -> float:
+    """The sign of the loss's slope in the first output, or 0 if it has none here."""
+    with torch.inference_mode(False), torch.enable_grad(), suppress(RuntimeError):
+        given = torch.tensor(outputs, requires_grad=True)
+        if isinstance(value := loss(given.clone(), torch.tensor(targets)), Tensor):
+            return torch.autograd.grad(value.mean(), given)[0][0].sign().item()
+    return 0
 
 
 def _implied_by(loss: Callable[[Tensor, Tensor], Tensor]) -> Link:

@@ -9,14 +9,14 @@ import torch
 from torch import Tensor, nn
 
 from torchcb.core import Context, Spec, seeded
-from torchcb.core.checks import check_choice, check_count, check_number, check_seed
+from torchcb.core.checks import check_count, check_number, check_seed
 from torchcb.core.memory import check_memory, joined, slices
 from torchcb.oracles.base import BuiltInOracle
 from torchcb.oracles.forgetting import check_half_life
 from torchcb.oracles.neural import frozen
 from torchcb.oracles.neural.calling import Parts, count_scored, rows_of, symptom
 from torchcb.oracles.neural.head import Head
-from torchcb.oracles.neural.losses import Link, Loss, mean_loss, means
+from torchcb.oracles.neural.losses import Link, Loss, check_loss, mean_loss, means
 from torchcb.oracles.neural.memory import Memory
 from torchcb.oracles.neural.processes import Description
 from torchcb.oracles.neural.rates import default_rate
@@ -101,8 +101,7 @@ class Neural(BuiltInOracle):
         super().__init__(spec)
         if not isinstance(module, nn.Module):
             raise ValueError(f"module: expected an nn.Module, got {module!r:.60}")
-        if not (loss is None or callable(loss)):
-            check_choice("loss", loss, ["square", "log"])
+        check_loss(loss)
         if loss == "log" and not rescale:
             raise ValueError("rescale: the log loss needs rewards mapped to [0, 1], got False")
         if not (trained := [weights for weights in module.parameters() if weights.requires_grad]):
