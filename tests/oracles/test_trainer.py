@@ -195,3 +195,11 @@ def test_decay_elsewhere_leaves_a_table_sparse(options):
     trainer = Neural(table(9), **options).trainer
     assert len(trainer.tables()) == 1
     assert (trainer.sparse is None) == (options["optimizer"] == "sgd")
+
+
+@pytest.mark.parametrize("batch_size", [1, 7])
+def test_a_schedule_counted_from_the_rounds_lasts_the_run(batch_size, play):
+    cycle = partial(lr_scheduler.OneCycleLR, max_lr=0.01, total_steps=(steps := 35 * 24 // 64))
+    oracle = Neural(network(), replays=24, scheduler=cycle)
+    play(SquareCB(oracle), Linear(4, 3), 35, batch_size=batch_size)
+    assert oracle.trainer.schedulers[0].last_epoch == steps
