@@ -18,7 +18,7 @@ from torchcb import SquareCB
 from torchcb.core import seeded
 from torchcb.envs import Linear
 from torchcb.oracles import MLP, Neural, Ridge
-from torchcb.training import BanditModule, default_callbacks
+from torchcb.training import BanditModule, Monitor, default_callbacks
 
 pytestmark = pytest.mark.filterwarnings(r"ignore:::lightning\.")
 ENV = Linear(4, 3)
@@ -48,12 +48,38 @@ def test_early_stopping_ends_a_run_once_the_regret_stops_falling(tmp_path):
     assert result.rounds == module.stream.position
 
 
-@pytest.mark.parametrize("options", [{}, {"every_n_train_steps": 2}])
-def test_the_best_checkpoint_is_from_the_middle_of_the_run_and_resumes(options, tmp_path):
+@pytest.mark.parametrize(("options", "first"), [({}, 30), ({"every_n_train_steps": 2}, 20)])
+def test_the_best_checkpoint_is_from_the_middle_of_the_run_and_resumes(options, first, tmp_path):
     saver = ModelCheckpoint(tmp_path, monitor="regret/cumulative", **options)  # least at first
     whole = fit(tmp_path, saver)
-    assert torch.load(saver.best_model_path)["stream"]["position"] <= 20
-    assert fit(tmp_path, path=saver.best_model_path).totals.regret == whole.totals.regret
+    assert torch.load(saver.best_model_path)["stream"]["position"] == first
+    resumed = fit(tmp_path, path=saver.best_model_path)
+    assert resumed.totals.regret == whole.totals.regret
+    one, other = (each.trainer.callback_metrics["regret/recent"] for each in (whole, resumed))
+    assert one == other
+
+
+class Lucky(Monitor):
+    """A loss that falls from 1 to 0.4 over 600 rounds, but is 0 for two batches."""
+
+    def measure(self, step, module):
+        now = module.stream.position
+        return {"loss": 0 if now in (10, 150) else 10 - now / 100}
+
+    def report(self, recent, total, module):
+        return {"lucky/recent": recent["loss"]}
+
+
+@pytest.mark.parametrize("options", [{}, {"every_n_train_steps": 1}])
+def test_a_lucky_batch_is_not_the_best_and_stops_no_run(options, tmp_path):
+    saver = ModelCheckpoint(tmp_path, monitor="lucky/recent", **options)
+    module = fit(tmp_path, Lucky(), saver, EarlyStopping("lucky/recent", patience=10), rounds=600)
+    assert module.stream.position == 600
+    assert torch.load(saver.best_model_path)["stream"]["position"] > 550
+    ends = torch.arange(10, 601, 10, dtype=torch.float64)
+    losses = (1 - ends / 1000) * (ends != 10) * (ends != 150)
+    expected = losses @ (ends**3 - (ends - 10) ** 3) / 600**3
+    torch.testing.assert_close(module.trainer.callback_metrics["lucky/recent"], expected)
 
 
 def test_checkpoints_are_written_by_the_clock(tmp_path):

@@ -11,8 +11,10 @@ from torch.optim import Optimizer
 
 from torchcb.oracles.neural.trainer import Trainer as NetworkTrainer
 
-#: A monitored value is looked at this many times in a run, at most.
-CHECKS = 100
+#: A monitored value is looked at this many times in a run at most, and this many rounds apart.
+CHECKS, MIN_SPACING = 100, 25
+#: For `monitor=`, a tag that ends so is smoothed, and is NaN until it has this many rounds.
+RECENT, MIN_ROUNDS = "recent", 100
 #: Callbacks that work on Lightning's optimizer or its batches, and what to use in their place.
 UNUSABLE = {
     "BaseFinetuning": "freeze layers yourself, or give the oracle groups",
@@ -104,11 +106,14 @@ class Checks(Callback):
             return
         now, total = module.stream.position, module.stream.rounds
         before = now - len(outputs["step"].decision)
-        due = CHECKS * before // total < CHECKS * now // total < CHECKS
+        checks = min(CHECKS, total // MIN_SPACING)
+        due = checks * before // total < checks * now // total < checks
         for callback in self.watching:
             if (value := trainer.callback_metrics.get(callback.monitor)) is None:
                 self._refuse_unknown(trainer, callback)
             elif due and value is not self.seen.get(id(callback)):
+                if callback.monitor.endswith(RECENT) and value.isnan():
+                    continue
                 self.seen[id(callback)] = value
                 callback.on_train_epoch_end(trainer, module)
                 if isinstance(callback, EarlyStopping):  # it acts in one of the two

@@ -1,13 +1,14 @@
 """A monitor as a Lightning callback, which logs against the round number."""
 
+import math
 from typing import Any
 
 from lightning import Callback, Trainer
 
 from torchcb.core.checks import check_count
 from torchcb.monitoring import monitor
-from torchcb.monitoring.monitor import warn_on_error
-from torchcb.training.controls import publish
+from torchcb.monitoring.monitor import Values, warn_on_error
+from torchcb.training.controls import MIN_ROUNDS, RECENT, publish
 from torchcb.training.dashboard import log
 
 
@@ -39,9 +40,32 @@ class Monitor(monitor.Monitor, Callback):
         with warn_on_error(self):
             self.take(outputs["step"], module)
             if now - self.logged >= spacing or now >= end:
-                publish(trainer, values := self.point(now, module))
+                before, values = self.logged, self.point(now, module)
+                publish(trainer, values | self._smooth(values, before, last=now >= end))
                 log(trainer.loggers, values, now)
+
+    def begin_at(self, round: int) -> None:
+        super().begin_at(round)
+        self.smoothed: dict[str, float] = {}
+
+    def state_dict(self) -> dict[str, Any]:
+        return super().state_dict() | {"smoothed": dict(self.smoothed)}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         super().load_state_dict(state_dict)
+        self.smoothed = dict(state_dict.get("smoothed", {}))
         self._restored = True
+
+    def _smooth(self, values: Values, before: int, last: bool) -> Values:
+        """The recent values as `monitor=` sees them: a mean in which round t weighs about t^2.
+
+        One point has too few rounds to choose by. The least of many is only the luckiest.
+        """
+        rounds = self.logged - self.first
+        kept = ((before - self.first) / rounds) ** 3
+        for tag, value in values.items():
+            if tag.endswith(RECENT) and not getattr(value, "ndim", 0):
+                new = float(value)
+                self.smoothed[tag] = new + kept * (self.smoothed.get(tag, new) - new)
+        enough = rounds >= MIN_ROUNDS or last
+        return self.smoothed if enough else dict.fromkeys(self.smoothed, math.nan)
