@@ -20,7 +20,7 @@ def test_loading_copies_and_continues_exactly_under_another_seed(oracle, play, u
     torch.testing.assert_close(agent.state_dict(), other.state_dict(), rtol=0, atol=0)
 
 
-@pytest.mark.parametrize("key", ["rounds", "stream", "oracle.replay.x", "rewards.high"])
+@pytest.mark.parametrize("key", ["rounds", "stream", "oracle.replay./x", "rewards.high"])
 def test_loading_is_all_or_nothing(key, play, unchanged):
     agent, other = SquareCB(MLP(ENV.spec)), SquareCB(MLP(ENV.spec))
     play(agent, ENV, 30)
@@ -48,7 +48,7 @@ def test_an_optimizer_follows_its_module(play, device):
     agent = SquareCB(MLP(ENV.spec))
     play(agent, ENV, 20)
     play(agent.to(device, torch.float64), ENV, 40, start=20)
-    moment = agent.state_dict()["oracle.descent.0.exp_avg"]
+    moment = agent.state_dict()["oracle.trainer.dense.0.exp_avg"]
     assert (moment.dtype, moment.device.type) == (torch.float64, device.type)
 
 

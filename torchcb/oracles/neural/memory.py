@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -147,6 +148,14 @@ class Memory(Replay, Growing):
             rows[name] = _grown(parts[name], shape)
         self.put("shapes", shapes)
         return rows | {"shapes": _shapes(parts)}
+
+    def _load_from_state_dict(
+        self, state: dict[str, Any], prefix: str, meta: Any, strict: bool, missing: list, *rest: Any
+    ) -> None:
+        super()._load_from_state_dict(state, prefix, meta, strict, missing, *rest)
+        if self.count:  # it takes any columns, but a row needs these
+            needed = ["action", "reward"] + ["x"] * (set(self.names()) <= set(RECORDS))
+            missing += [prefix + self.key(name) for name in needed if name not in self]
 
 
 def _shapes(parts: Parts) -> Tensor:
