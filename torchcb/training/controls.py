@@ -97,7 +97,9 @@ class Checks(Callback):
 
     def on_train_start(self, trainer: Any, module: Any) -> None:
         kinds = EarlyStopping | ModelCheckpoint
-        self.watching = [c for c in trainer.callbacks if isinstance(c, kinds) and c.monitor]
+        self.watching: list[Any] = [
+            c for c in trainer.callbacks if isinstance(c, kinds) and c.monitor
+        ]
         self.seen: dict[int, Any] = {}
         self.start = module.stream.position
 
