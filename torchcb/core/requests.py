@@ -167,7 +167,9 @@ def _records(rows: Any, role: str) -> list[Mapping[Any, Any]]:
 
 
 def _has_columns(row: Mapping[Any, Any]) -> bool:
-    sizes = {len(c) if isinstance(c, list) or getattr(c, "shape", None) else 0 for c in row.values()}
+    sizes = {
+        len(c) if isinstance(c, list) or getattr(c, "shape", None) else 0 for c in row.values()
+    }
     return len(sizes) == 1 and sizes.pop() > 1
 
 
