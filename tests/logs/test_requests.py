@@ -101,7 +101,7 @@ def test_progressive_evaluation_takes_requests_of_any_size(challenger, monkeypat
 def test_a_ledger_may_have_begun_with_encoded_rows(tmp_path):
     agent, raw = from_a_table(("tea", "cola")), ledger_log(tmp_path)
     decision = agent.act(rows := [{"age": 30, "city": "Oslo"}])
-    first = journal.lines(["first"], [-1], decision, torch.ones(1), agent.schema)
+    first = journal.lines(["first"], {"time": [-1]}, decision, torch.ones(1), agent.schema)
     path = tmp_path / "log.jsonl"
     path.write_bytes(first + path.read_bytes())
     with pytest.raises(ValueError, match="pass the schema"):

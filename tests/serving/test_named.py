@@ -40,6 +40,7 @@ def test_the_log_has_each_request_as_it_came(tmp_path):
         assert line == {
             "id": ids[row],
             "time": 3,
+            "settled": 13,
             "torchcb_log": 2,
             "reward": [0, 2.5][row],
             "action": decision.action[row].item(),

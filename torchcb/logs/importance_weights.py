@@ -71,7 +71,8 @@ def weigh(
         if not held_out:
             refuse_learned_rows(target, log)
     if progressive:
-        policy, log = _of_agent(Progressive(target)), log.in_time_order()
+        log = log.in_time_order()
+        policy = _of_agent(Progressive(target, log))
     else:
         policy = _policy(log, log.target if target is None else target)
     oracle = _model(log, log.model if model is None else model, seed)

@@ -58,9 +58,8 @@ def _replay(agent: Agent, log: Log) -> None:
     with _undone_on_error(agent):
         for start, part in _batches(log):
             try:
-                agent.learn(
-                    _as_decision(part, context_for(agent, part), first + start), part.reward
-                )
+                rounds = torch.arange(len(part), device="cpu") + first + start
+                agent.learn(_as_decision(part, context_for(agent, part), rounds), part.reward)
             except ValueError as error:
                 if not start:
                     raise
@@ -111,8 +110,8 @@ def widened(values: Tensor, log: Log) -> Tensor:
     return torch.nn.functional.pad(values, (0, max(len(log.action_names) - values.shape[1], 0)))
 
 
-def _as_decision(log: Log, context: Context, first_round: int) -> Decision:
-    context = replace(context, round=torch.arange(len(log), device="cpu") + first_round)
+def _as_decision(log: Log, context: Context, rounds: Tensor) -> Decision:
+    context = replace(context, round=rounds)
     count = count_actions(context, None) or len(log.action_names)
     propensity = torch.ones_like(log.reward) if log.propensity is None else log.propensity
     unknown = log.reward.new_tensor(torch.nan).expand(len(log), count)
@@ -123,10 +122,11 @@ def _as_decision(log: Log, context: Context, first_round: int) -> Decision:
 class Progressive:
     """A copy of an agent that gives its probabilities for some rows, and then learns from them.
 
-    Its rounds go by as they would if it were playing. Pass it a log's rows in time order.
+    Its rounds go by as they would if it were playing, and a row is learned only once it was
+    settled, if the log says when. The log is in time order, and the calls go through its rows.
     """
 
-    def __init__(self, agent: Agent) -> None:
+    def __init__(self, agent: Agent, log: Log) -> None:
         if not isinstance(agent, Agent):
             raise ValueError(
                 f"target: expected an agent, to be evaluated as it learns, got {agent!r:.60}"
@@ -137,22 +137,41 @@ class Progressive:
             )
         with torch.inference_mode(False):
             self.agent, self.rows = copy.deepcopy(agent), 0
+        self.log, self.learned = log, 0
+        self.due, self.order = _first_informed(log).sort(stable=True)
+        copies = torch.ones_like(self.due) if log.copies is None else log.copies
+        self.rounds = agent.rounds + torch.nn.functional.pad(copies.cumsum(0), (1, 0))
 
     def __call__(self, log: Log) -> Tensor:
-        """(n, K) probabilities, each row's from before the agent learned it."""
+        """(n, K) probabilities for its log's next rows, each from before the agent learned it."""
         agent, scored, start = self.agent, [], 0
         while start < len(log):
+            self._learn_what_is_due()
             part = log[start : start + min(max(int(STEP_SHARE * self.rows), 1), STEP_LIMIT)]
-            context = context_for(agent, part)
-            scored.append(widened(agent.probs(context), part))
-            decision, reward = _as_decision(part, context, agent.rounds), part.reward
-            if part.copies is not None:
-                rows = torch.repeat_interleave(part.copies)
-                decision, reward = decision[rows], reward[rows]
-            agent.rounds += len(reward)
-            agent.learn(decision, reward)
+            scored.append(widened(agent.probs(context_for(agent, part)), part))
             start, self.rows = start + len(part), self.rows + len(part)
+            agent.rounds = int(self.rounds[self.rows])
         return torch.cat(scored)
+
+    def _learn_what_is_due(self) -> None:
+        rows = self.order[self.learned : int(torch.searchsorted(self.due, self.rows, right=True))]
+        self.learned += len(rows)
+        if not len(rows):
+            return
+        if self.log.copies is not None:
+            rows = rows.repeat_interleave(self.log.copies[rows])
+        for start, part in _batches(self.log[rows]):
+            rounds = self.rounds[rows[start : start + len(part)]]
+            self.agent.learn(_as_decision(part, context_for(self.agent, part), rounds), part.reward)
+
+
+def _first_informed(log: Log) -> Tensor:
+    """(n,) for each row of a log in time order, the first row that could know its reward."""
+    if log.settled is None or log.time is None:
+        return torch.arange(1, len(log) + 1, device="cpu")
+    time = log.time.contiguous()
+    later = torch.searchsorted(time, time, right=True)
+    return torch.searchsorted(time, log.settled.contiguous()).maximum(later)
 
 
 class CrossFit:

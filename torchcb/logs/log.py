@@ -39,7 +39,8 @@ TILE = 2**19
 #: What the tokens of a row, and of each of its actions, count for in that.
 ROW_TOKENS, ACTION_TOKENS = 256, 32
 #: The parts that have one number for each row.
-VECTORS = ("action", "chosen", "reward", "propensity", "time", "cluster", "pdrop", "copies")
+VECTORS: tuple[str, ...] = ("action", "chosen", "reward", "propensity", "time", "settled")
+VECTORS += ("cluster", "pdrop", "copies")
 
 
 class Log:
@@ -73,6 +74,8 @@ class Log:
         encoder: What turns text into vectors, as for a `Table`. An agent with no schema takes it.
         pdrop: (n,) the probability with which a row like this was left out of the log. It then
             stands for 1 / (1 - pdrop) rounds.
+        settled: (n,) when the logger learned each reward, on the scale of `time`. Progressive
+            evaluation learns none sooner. A ledger's log has them.
         unlabelled: How many events were left out of the log for want of a reward.
 
     Attributes:
@@ -105,6 +108,7 @@ class Log:
         kinds: Mapping[str, str] | None = None,
         encoder: Model = None,
         pdrop: Any = None,
+        settled: Any = None,
         unlabelled: int = 0,
     ) -> None:
         self.reward = as_tensor("reward", reward, "cpu").double()
@@ -142,6 +146,9 @@ class Log:
         self.cluster = as_clusters(cluster, columns, len(self))
         times = as_times(time, columns if isinstance(time, str) else contexts.table)
         self.time, self._time_doubt = self._part("time", times.values), times.doubt
+        self.settled = self._part("settled", settled)
+        if settled is not None and self.time is None:
+            raise ValueError("settled: expected the rows' time too, got none")
         roles = [name for name in (*times.columns, cluster) if isinstance(name, str)]
         kept = [*as_list(keep), *as_list(categorical), *check_kinds(kinds, None)]
         for name in among(roles, contexts.table) - among(kept, contexts.table):

@@ -20,19 +20,21 @@ from torchcb.serving.pending import EXTRA, Batch, from_columns, pack, to_columns
 MARK, FORMAT, NAMED_FORMAT = "torchcb_log", 1, 2
 #: Those of format 1 have this one too, the digest of the agent's schema, or "" if it has none.
 DIGEST = "torchcb_schema"
-NOT_COLUMNS = ("id", "time", "reward", MARK, DIGEST, "name", "context", "actions")
+#: When the agent learned the line, on the clock of its "time". Older lines do not say.
+SETTLED = "settled"
+NOT_COLUMNS = ("id", "time", SETTLED, "reward", MARK, DIGEST, "name", "context", "actions")
 BINARY = getattr(os, "O_BINARY", 0)  # Windows alone has it
 
 
 def lines(
     ids: Sequence[str],
-    times: Sequence[float],
+    times: Mapping[str, Sequence[object]],
     decision: Decision,
     reward: Tensor,
     schema: Schema | None,
 ) -> bytes:
     tensors = {"reward": reward} | to_columns(decision)
-    columns = {"id": ids, "time": times, MARK: [FORMAT] * len(ids)}
+    columns = {"id": ids, **times, MARK: [FORMAT] * len(ids)}
     columns[DIGEST] = [schema.digest if schema else ""] * len(ids)
     columns |= {name: part.tolist() for name, part in tensors.items() if not name.startswith(EXTRA)}
     return _as_lines(columns)
@@ -40,7 +42,7 @@ def lines(
 
 def named_lines(
     ids: Sequence[str],
-    times: Sequence[float],
+    times: Mapping[str, Sequence[object]],
     decision: Decision,
     reward: Tensor,
     stored: Iterable[tuple[int, bytes, bytes, bytes, bytes]],
@@ -49,7 +51,7 @@ def named_lines(
     counts, _, _, rows, offers = zip(*stored, strict=True)
     columns: dict[str, Sequence[object]] = {
         "id": ids,
-        "time": times,
+        **times,
         MARK: [NAMED_FORMAT] * len(ids),
         "reward": reward.tolist(),
         "action": decision.action.tolist(),
@@ -92,6 +94,14 @@ def read_digest(columns: Mapping[str, np.ndarray]) -> str | None:
     advice = "; the rows are encoded in different ways, so read each part alone"
     column.refuse(column.values != 0, f"the one schema {digests[0]!r}", advice)
     return digests[0] or None
+
+
+def read_settled(columns: Mapping[str, np.ndarray], time: object) -> np.ndarray | None:
+    """When each line was settled, if they go by their own `time`. By default, at that time."""
+    if time != "time" or not {MARK, SETTLED} <= columns.keys():
+        return None
+    settled = as_numbers(SETTLED, columns[SETTLED], required=False)
+    return np.fmax(settled, as_numbers("time", columns["time"]))
 
 
 def write_at(path: Path, start: int, text: bytes = b"", sync: bool = False) -> int:

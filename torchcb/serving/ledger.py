@@ -268,7 +268,7 @@ class Ledger(Upkeep):
                 state.ignored += len(ignored)
                 state.late += sum(not store.is_open(id, closed) for id in ignored)
                 if not self.hold:
-                    store.settle(store.take(compress(ids, counted)), self.default)
+                    store.settle(store.take(compress(ids, counted)), self.default, clock.time)
         return counted
 
     def start(self, follow: Iterable[str | PathLike[str]] = ()) -> Self:

@@ -120,7 +120,7 @@ def _settle(
             for batch in store.take(line.ids) or [line] * teachable:
                 defaulted = line.rewards == [default] and (batch is line or None in batch.rewards)
                 settled.append(batch._replace(rewards=[None] if defaulted else line.rewards))
-        store.settle(joined(settled), default)
+        store.settle(joined(settled), default, state.clock.time)
         state.logged, state.log_size = state.events, replay.log_size + size
     replay.logged, replay.log_size = state.logged, state.log_size
     replay.catch_up()

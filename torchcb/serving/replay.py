@@ -158,7 +158,8 @@ class Replay:
         """Write the event's lines, unsynced: until a checkpoint, they can be written again."""
         if not (self.folder and event.settled and event.settled[0]):
             return self.log_size
-        ids, times, rewards = event.settled
+        ids, decided, rewards, settled = event.settled
+        times: dict[str, list[Any]] = {"time": decided, journal.SETTLED: [settled] * len(ids)}
         if named.is_named(event.layout):
             stored = named.fields(event.layout, event.records)
             text = journal.named_lines(ids, times, decision, _as_reward(rewards), stored)

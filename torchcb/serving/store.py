@@ -67,12 +67,13 @@ class State:
 class Event(NamedTuple):
     """A batch that the agent decided, or if it has `settled` ids, times and rewards, learned.
 
-    Another ledger's decisions have no ids or times here, and are not logged.
+    The time at which they were settled comes last. Another ledger's decisions have no ids or
+    times here, and are not logged.
     """
 
     number: int
     layout: str
-    settled: tuple[list[str], list[float], list[float]] | None
+    settled: tuple[list[str], list[float], list[float], float | None] | None
     records: bytes
 
 
@@ -217,11 +218,11 @@ class Store:
         state.shifts = [shift for shift in shifts if oldest and shift[0] >= oldest]
         state.clock = clock
 
-    def settle(self, batches: Iterable[Batch], default: float) -> None:
+    def settle(self, batches: Iterable[Batch], default: float, now: float) -> None:
         """Append an event for each batch, in which it is logged and learned from."""
         for layout, ids, times, records, held in chain.from_iterable(map(split, batches)):
             rewards = [default if reward is None else reward for reward in held]
-            self.record(layout, records, json.dumps([ids, times, rewards]))
+            self.record(layout, records, json.dumps([ids, times, rewards, now]))
             self.state.defaulted += (unpaid := held.count(None))
             self.state.rewarded += len(held) - unpaid
             self.state.reward += sum(rewards)
@@ -229,7 +230,7 @@ class Store:
     def teach(self, batches: Iterable[Batch]) -> None:
         """Append an event for each batch of another ledger's, in which it is only learned from."""
         for batch in chain.from_iterable(map(split, batches)):
-            self.record(batch.layout, batch.records, json.dumps([[], [], batch.rewards]))
+            self.record(batch.layout, batch.records, json.dumps([[], [], batch.rewards, None]))
             self.state.followed += len(batch.records)
 
     def record(self, layout: str, records: Sequence[bytes], settled: str | None = None) -> None:

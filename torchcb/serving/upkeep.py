@@ -190,7 +190,7 @@ class Upkeep:
     def _settle_some(self, clock: Clock, limit: int) -> None:
         # The next call's commit syncs this too, and all that it holds could be derived again.
         with (store := self._store).transaction(sync=False):
-            store.settle(store.take_due(self.window, clock.time, limit), self.default)
+            store.settle(store.take_due(self.window, clock.time, limit), self.default, clock.time)
         self._catch_up()
 
     def _start(self, peers: list[Peer]) -> None:

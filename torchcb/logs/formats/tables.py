@@ -108,6 +108,7 @@ class Roles:
         given = [(role, name) for role, name in vars(self).items() if isinstance(name, str)]
         needed = {found for role, name in given for found in _expand(name, names, role, self.drop)}
         needed |= {journal.MARK, journal.DIGEST, *(self.features or ())}
+        needed |= {journal.SETTLED} if journal.MARK in names else set()
         return [name for name in names if name in needed]
 
 
@@ -147,7 +148,7 @@ def choose_features(
 
 
 def outcomes(columns: Mapping[str, np.ndarray], roles: Roles) -> dict[str, Any]:
-    """The rewards, the propensities, the chances of a drop and the clusters."""
+    """The rewards, the propensities, the chances of a drop, the settling times and the clusters."""
     parts: dict[str, Any] = {"reward": as_numbers(roles.reward, columns[roles.reward])}
     pdrop = roles.pdrop
     parts["pdrop"] = as_numbers(pdrop, columns[pdrop]) if isinstance(pdrop, str) else pdrop
@@ -155,6 +156,8 @@ def outcomes(columns: Mapping[str, np.ndarray], roles: Roles) -> dict[str, Any]:
         chance = Column(roles.propensity, as_numbers(roles.propensity, columns[roles.propensity]))
         chance.refuse((chance.values <= 0) | (chance.values > 1), "above 0 and at most 1")
         parts["propensity"] = chance.values
+    if (settled := journal.read_settled(columns, roles.time)) is not None:
+        parts["settled"] = settled
     return parts | {"cluster": as_clusters(roles.cluster, columns, len(parts["reward"]))}
 
 
