@@ -163,3 +163,23 @@ def test_a_copy_whose_log_is_ahead_of_its_database_learns_each_line_once(tmp_pat
 def test_a_whole_number_that_no_float_holds_is_refused():
     with pytest.raises(ValueError, match="expected finite numbers"):
         Ledger(trained(), 1).act({"age": 10**400, "income": 1})
+
+
+def test_a_request_with_no_actions_gets_only_the_tables_own_also_after_a_restart(tmp_path):
+    row = {"age": 1, "income": 2}
+    with Ledger(trained(), 1, tmp_path) as ledger:
+        ledger.decide(row, ["c"], now=0)
+        ledger.decide(row, ["d", "a"], now=0)
+    with Ledger.load(tmp_path) as ledger:
+        ledger.decide(row, now=0)
+        ledger.advance(1)
+    assert ledger.agent.schema.actions == list("abcd")
+    assert lines(tmp_path)[-1]["actions"] == ["a", "b"]
+
+
+def test_an_action_with_no_name_is_refused_though_its_place_is_a_known_name():
+    agent, row = trained(), {"age": 1, "income": 2}
+    agent.act(row, actions=[0, 1])
+    for call in (agent.act, agent.probs):
+        with pytest.raises(ValueError, match="expected a name under 'id'"):
+            call(row, actions=[{"price": 3}, {"price": 4}])

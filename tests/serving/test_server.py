@@ -6,7 +6,8 @@ import threading
 
 import pytest
 
-from torchcb import Bandit, Ledger
+from torchcb import Bandit, Ledger, Log, SquareCB, warm_start
+from torchcb.oracles import Ridge
 from torchcb.serving.server import batcher, bodies
 from torchcb.serving.server.app import make_app
 
@@ -172,3 +173,19 @@ def test_health_is_answered_while_the_ledger_is_busy(ledger):
         thread.start()
         thread.join(20)
         assert answers[0][1]["pending"] == len(ledger)
+
+
+def test_a_retry_with_no_actions_is_answered_whatever_the_agent_knows_by_then():
+    def trained(names):
+        log = Log({"age": [20, 30, 40, 70]}, names * 2, [0, 1, 1, 0])
+        warm_start(agent := SquareCB(Ridge(log.spec)), log)
+        return agent
+
+    request = {"id": "k", "context": {"age": 3}}
+    with Ledger(trained(["a", "b"]), 600) as ledger:
+        first = call(app := make_app(ledger), "/decide", request)
+        assert call(app, "/decide", {"context": {"age": 3}, "actions": ["c"]})[0] == first[0] == 200
+        assert call(app, "/decide", request) == first
+        ledger.agent = trained(["a", "d"])
+        assert call(app, "/decide", request) == first
+        assert call(app, "/decide", request | {"actions": ["a"]})[0] == 409

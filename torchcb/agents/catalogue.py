@@ -104,10 +104,8 @@ def _knowing(agent: Any, context: Context, catalogue: list[str] | None) -> Any:
         new |= {n: action for n, action in zip(_names(offer), offer, strict=True) if n not in known}
     if not new:
         return agent
-    for action in new.values():
-        if isinstance(action, dict) and not name_key(action):
-            raise ValueError(f"actions: expected a name under 'id' or 'name', got {action!r:.60}")
-    schema = replace(agent.schema, actions=[*agent.schema.actions, *new])
+    original = len(agent.schema.own_actions)
+    schema = replace(agent.schema, actions=[*agent.schema.actions, *new], original=original)
     grown = with_more_actions(agent, len(schema.actions), next(iter(new))).to(agent.device)
     grown.schema = schema
     return grown
@@ -120,4 +118,7 @@ def _offers(context: Context, catalogue: list[str] | None) -> list[list[Any]]:
 
 
 def _names(offer: list[Action]) -> list[str]:
+    for action in offer:
+        if isinstance(action, dict) and not name_key(action):
+            raise ValueError(f"actions: expected a name under 'id' or 'name', got {action!r:.60}")
     return [str(name_of(action, place)) for place, action in enumerate(offer)]

@@ -29,8 +29,8 @@ from torchcb.data.encoders import Encoder, Model
 from torchcb.data.frames import NUMBERS, named_columns
 from torchcb.data.hashed import HashedColumn, tokens_of
 
-#: The fields that are stored, and count in the digest, only where they are in use.
-OPTIONAL = ("tokens", "kinds", "open", "candidates", "name", "encoder")
+#: The fields that are stored only where they are in use.
+OPTIONAL = ("tokens", "kinds", "open", "candidates", "name", "encoder", "original")
 
 
 @dataclass(frozen=True, repr=False)
@@ -56,6 +56,7 @@ class Schema:
         candidates: For requests, the encoding of the candidates' columns.
         name: In that encoding or an open one, the column that names a candidate; "" for none.
         encoder: Turns texts into vectors.
+        original: Once requests have added to `actions`, how many there were before.
     """
 
     numbers: list[str] = field(default_factory=list)
@@ -71,6 +72,7 @@ class Schema:
     candidates: "Schema | None" = None
     name: str | None = None
     encoder: Encoder = field(default_factory=Encoder)
+    original: int = 0
 
     def __post_init__(self) -> None:
         vars(self)["tokens"] |= self.open
@@ -104,6 +106,11 @@ class Schema:
         naming = [self.name] if self.name else []
         return list(dict.fromkeys([*naming, *self.numbers, *self.categories, *self.kinds]))
 
+    @property
+    def own_actions(self) -> list[str]:
+        """Those of its table or log, without any that requests have added."""
+        return self.actions[: self.original or None]
+
     @cached_property
     def size(self) -> int:
         """The number of features."""
@@ -111,8 +118,9 @@ class Schema:
 
     @cached_property
     def digest(self) -> str:
-        """A short text that differs if anything does, the order of the columns included."""
-        return hashlib.sha256(json.dumps(self.plain()).encode()).hexdigest()[:16]
+        """A short text that differs if the encoding does, the order of the columns included."""
+        encoding = {name: part for name, part in self.plain().items() if name != "original"}
+        return hashlib.sha256(json.dumps(encoding).encode()).hexdigest()[:16]
 
     def encode(self, rows: Any) -> Tensor:
         """(B, size) features of raw rows. Columns go by name, and others are ignored.

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from torchcb.core import Requests
 from torchcb.serving.errors import Conflict
+from torchcb.serving.named import DefaultOffer
 from torchcb.serving.store import Store
 
 
@@ -50,6 +51,7 @@ class Retries:
             self.store.add_answers(own, most)
 
 
-def _digest(*request: object) -> bytes:
+def _digest(row: object, offer: object) -> bytes:
+    request = row, None if isinstance(offer, DefaultOffer) else offer
     text = json.dumps(request, sort_keys=True, check_circular=False)
     return hashlib.blake2b(text.encode(), digest_size=12).digest()

@@ -26,6 +26,10 @@ HEAD = struct.Struct("<III")
 SEPARATOR = "\n"
 
 
+class DefaultOffer(list):
+    """Actions that a request did not give, so that they are no part of what its retry repeats."""
+
+
 def offering_all(x: Any, schema: Schema | None) -> Any:
     """Raw rows for a table's agent as `Requests` that offer its actions; any other x as it is."""
     if not (schema and schema.actions and schema.columns and has_names(x)):
@@ -35,7 +39,13 @@ def offering_all(x: Any, schema: Schema | None) -> Any:
         if not isinstance(columns[0], tuple):  # it is a dict of columns, and not one row
             whole = {n: list(c) for n, c in x.items() if _is_column(c, size)}
             x = [{name: cells[row] for name, cells in whole.items()} for row in range(size)]
-    return Requests.of(x, schema.actions)
+    return with_default_offer(x, schema)
+
+
+def with_default_offer(rows: Any, schema: Schema) -> Requests:
+    """Requests that gave no actions. They get none that another request has added."""
+    requests = Requests.of(rows, schema.own_actions)
+    return Requests(requests.rows, [DefaultOffer(requests.actions[0])] * len(requests))
 
 
 def _is_column(cells: Any, size: int) -> bool:

@@ -16,6 +16,7 @@ import torchcb
 from torchcb.core import Requests
 from torchcb.serving.errors import BadRequest, Conflict, blaming_request
 from torchcb.serving.ledger import Ledger
+from torchcb.serving.named import with_default_offer
 from torchcb.serving.padding import BYTES, CELLS, Shape
 from torchcb.serving.server import bodies
 from torchcb.serving.server.batcher import Batcher
@@ -114,7 +115,10 @@ def _described(given: type[bodies.Body], returned: type[bodies.Body]) -> dict[st
 def _round(item: bodies.Decide, ledger: Ledger) -> tuple[dict[str, Any], list[Any], str | None]:
     """The checked row, the actions and the id."""
     with blaming_request():
-        request = Requests.of(item.context, [item.actions or ledger.agent.schema.actions])
+        if item.actions:
+            request = Requests.of(item.context, [item.actions])
+        else:
+            request = with_default_offer(item.context, ledger.agent.schema)
     return request.rows[0], request.actions[0], None if item.id is None else str(item.id)
 
 
