@@ -183,3 +183,11 @@ def test_an_action_with_no_name_is_refused_though_its_place_is_a_known_name():
     for call in (agent.act, agent.probs):
         with pytest.raises(ValueError, match="expected a name under 'id'"):
             call(row, actions=[{"price": 3}, {"price": 4}])
+
+
+def test_act_refuses_an_id_that_decide_remembers():
+    ledger = Ledger(Bandit(), 1)
+    ledger.decide({}, ["a", "b"], ids="k", now=0)
+    ledger.advance(5)
+    with pytest.raises(ValueError, match="got 'k' again"):
+        ledger.act({}, actions=["c", "d"], ids="k", now=5)

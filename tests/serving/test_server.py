@@ -77,7 +77,7 @@ def together(app, requests):
         ("/decide", b'{"context": {"a": 1e999}, "actions": ["a"]}', 422, "finite"),
         ("/decide", REQUEST | {"id": "x" * 257}, 422, "id"),
         ("/decide", [REQUEST, {"actions": []}], 422, "item 2, actions"),
-        ("/decide", [REQUEST | {"id": "same"}] * 2, 422, "again"),
+        ("/decide", [REQUEST | {"id": "same"}, {"actions": ["a"], "id": "same"}], 409, "another"),
         ("/reward", {"id": "a"}, 422, "reward"),
         ("/reward", {"id": "a", "reward": "1"}, 422, "reward"),
         ("/reward", {"id": "a", "reward": 1e300}, 422, "reward"),
@@ -189,3 +189,10 @@ def test_a_retry_with_no_actions_is_answered_whatever_the_agent_knows_by_then():
         ledger.agent = trained(["a", "d"])
         assert call(app, "/decide", request) == first
         assert call(app, "/decide", request | {"actions": ["a"]})[0] == 409
+
+
+def test_a_request_twice_in_one_list_is_decided_once():
+    with Ledger(Bandit(), 600) as ledger:
+        app, request = make_app(ledger), REQUEST | {"id": "k"}
+        status, answers = call(app, "/decide", [request, REQUEST, request])
+        assert (status, answers[2], len(ledger)) == (200, answers[0], 2)

@@ -24,21 +24,27 @@ class Retries:
 
     Attributes:
         answers: Each request's, or None if it is new.
-        new: The places of the new ones.
+        new: The places of the new ones. Of several with one id, only the first is new.
     """
 
     def __init__(self, store: Store, requests: Requests, ids: Sequence[str | None]) -> None:
         self.store, self.digests = store, {}
         self.answers: list[Answer | None] = [None] * len(ids)
+        self.repeats: dict[int, int] = {}
+        firsts: dict[str, int] = {}
         for place, id in enumerate(ids):
             if id is None:
                 continue
             self.digests[place] = digest = _digest(requests.rows[place], requests.actions[place])
-            if known := store.answer(id):
-                if known[0] != digest:
-                    raise Conflict(f"id: {id!r:.80} was used for another context or other actions")
+            first, known = firsts.setdefault(id, place), store.answer(id)
+            if digest != (known[0] if known else self.digests[first]):
+                raise Conflict(f"id: {id!r:.80} was used for another context or other actions")
+            if known:
                 self.answers[place] = Answer(id, *json.loads(known[1]))
-        self.new = [place for place, answer in enumerate(self.answers) if answer is None]
+            elif first != place:
+                self.repeats[place] = first
+        unanswered = (place for place, answer in enumerate(self.answers) if answer is None)
+        self.new = [place for place in unanswered if place not in self.repeats]
 
     def remember(self, answers: Sequence[Answer], most: int) -> None:
         """Take the answers to the new requests, within the transaction that makes them pending."""
@@ -47,6 +53,8 @@ class Retries:
             self.answers[place] = answer
             if place in self.digests:
                 own.append((answer.id, self.digests[place], json.dumps(answer[1:])))
+        for place, first in self.repeats.items():
+            self.answers[place] = self.answers[first]
         if own:
             self.store.add_answers(own, most)
 

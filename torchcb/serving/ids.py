@@ -19,10 +19,10 @@ def as_ids(ids: Any) -> list[str]:
 
 
 def check_unused(ids: list[str], store: Store) -> None:
-    """Refuse the caller's own ids if one is pending, or is given twice."""
+    """Refuse the caller's own ids if one is pending, has a remembered answer, or is given twice."""
     seen: set[str] = set()
     for id in ids:
-        if id in seen or store.is_open(id):
+        if id in seen or store.is_open(id) or store.answer(id):
             raise ValueError(f"ids: expected new ones, got {id!r:.80} again")
         seen.add(id)
 
