@@ -191,3 +191,25 @@ def test_act_refuses_an_id_that_decide_remembers():
     ledger.advance(5)
     with pytest.raises(ValueError, match="got 'k' again"):
         ledger.act({}, actions=["c", "d"], ids="k", now=5)
+
+
+def test_a_longer_window_reopens_none_that_closed_while_the_ledger_was_down(tmp_path, monkeypatch):
+    wall = [1.8e9]
+    monkeypatch.setattr("time.time", lambda: wall[0])
+    with Ledger(Bandit(), 10, tmp_path) as ledger:
+        ledger.decide({}, ["a", "b"], ids="closed")
+        wall[0] += 8
+        ledger.decide({}, ["a", "b"], ids="open")
+    wall[0] += 5
+    with Ledger.load(tmp_path) as ledger:
+        ledger.configure(window=600, default=-1)
+        wall[0] += 100
+        assert ledger.reward(["closed", "open"], [1, 1]) == [False, True]
+    assert [(line["id"], line["reward"]) for line in lines(tmp_path)] == [("closed", 0)]
+
+
+def test_a_new_window_lets_no_simulated_time_pass():
+    ledger = Ledger(Bandit(), 10)
+    ledger.decide({}, ["a", "b"], now=0)
+    ledger.configure(window=20)
+    assert len(ledger) == 1

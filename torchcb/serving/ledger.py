@@ -289,12 +289,19 @@ class Ledger(Upkeep):
         return self
 
     def configure(self, **settings: Any) -> None:
-        """Check and change the constructor's settings, such as `window` or `explore`."""
+        """Check and change the constructor's settings, such as `window` or `explore`.
+
+        Decisions whose windows have closed keep the old `window` and `default`. The other pending
+        ones get the new.
+        """
         with self._call():
             check_teachable("explore", settings.get("explore"), self.agent)
             if self._worker and not settings.get("hold", True):
                 raise ValueError("hold: a ledger that has been started needs it")
-            self._configure(**self._settings() | settings)
+            old = self._settings()
+            if any(settings.get(name, old[name]) != old[name] for name in ("window", "default")):
+                self._settle(self._present())
+            self._configure(**old | settings)
 
     def advance(self, now: float | None = None) -> None:
         """Let time pass, with no decision and no reward."""

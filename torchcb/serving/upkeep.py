@@ -176,6 +176,13 @@ class Upkeep:
         state = self._store.state
         return state.clock.moved(now, self.window, in_use=state.decisions > 0)
 
+    def _present(self) -> Clock:
+        """The wall clock's time if the ledger follows that, or else the latest `now`."""
+        try:
+            return self._moved(None)
+        except ValueError:
+            return self._store.state.clock
+
     def _pass_time(self, now: float | None) -> Clock:
         """Settle what is due, unless the worker will. Returns the clock, for the commit."""
         clock = self._moved(now)
