@@ -295,6 +295,31 @@ def test_an_interrupted_update_is_never_saved(tmp_path, monkeypatch):
     assert ledger.agent.learned == len(Log.from_file(tmp_path / "log.jsonl")) == 5
 
 
+def test_a_folder_whose_oracle_keeps_raising_can_be_opened(tmp_path, monkeypatch):
+    def faulty(oracle, context, action, reward):
+        absorb(oracle, context, action, reward)
+        if (reward == 7).any():
+            raise RuntimeError("seven")
+
+    absorb, healthy = Ridge.absorb, SquareCB(Ridge(Spec(2, 3)))
+    monkeypatch.setattr(Ridge, "absorb", faulty)
+    with Ledger(SquareCB(Ridge(healthy.spec)), 10, tmp_path) as ledger:
+        ids, decision = ledger.act(X[:3], now=0)
+        ledger.reward([*ids, *ledger.act(X[:1], now=5)[0]], [1, 7, 0, 7], now=5)
+        with pytest.raises(RuntimeError, match="seven"):
+            ledger.advance(10)
+    with pytest.raises(ValueError, match=r"RuntimeError\('seven'\).*skip_errors=True"):
+        Ledger.load(tmp_path)
+    with Ledger.load(tmp_path, skip_errors=True) as ledger:
+        ledger.advance(15)
+    with Ledger.load(tmp_path) as ledger:
+        assert (ledger.agent.learned, ledger.counts["refused"]) == (2, 2)
+    healthy.learn(decision[[0, 2]], [1, 0])
+    found, expected = (agent.oracle(decision.context) for agent in (ledger.agent, healthy))
+    torch.testing.assert_close(found, expected, atol=1e-4, rtol=0)
+    assert Log.from_file(tmp_path / "log.jsonl").reward.tolist() == [1, 7, 0, 7]
+
+
 def test_a_folder_has_one_ledger(tmp_path):
     with ledger_in(tmp_path) as ledger:
         ledger.act(X[:1], now=0)

@@ -41,6 +41,7 @@ def make_parser() -> ArgumentParser:
     add("--port", type=int, default=8000, metavar="N", help="by default 8000; 0 picks a free one")
     add("--seed", type=int, help="fixes a new agent's draws; by default, replicas differ")
     add("--follow", nargs="+", default=[], metavar="LOG", help="other replicas' logs to learn from")
+    add("--skip-errors", action="store_true", help="in a used folder, go on where learning raises")
     add = parser.add_argument_group("Settings that the folder keeps").add_argument
     for name, kind, metavar, purpose in (
         ("window", float, "SECONDS", "how long a decision waits for its rewards"),
@@ -85,7 +86,8 @@ def open_ledger(options: Namespace) -> Ledger:
     seed = secrets.randbits(48) if options.seed is None else options.seed
     with ExitStack() as opened:
         if has_files(folder) or ((folder / PREVIOUS).exists() and (folder / DATABASE).exists()):
-            ledger = opened.enter_context(Ledger.load(folder, dashboard=True))
+            ledger = Ledger.load(folder, dashboard=True, skip_errors=options.skip_errors)
+            opened.enter_context(ledger)
             # The command that started a folder must be safe to run again, as after a crash.
             replacing = file and not _is_live(file, digest, folder)
             if replacing and not options.replace:

@@ -103,6 +103,7 @@ class Ledger(Upkeep):
         module: nn.Module | None = None,
         *,
         short_log: bool = False,
+        skip_errors: bool = False,
         dashboard: bool = False,
         **own: Any,
     ) -> Self:
@@ -110,7 +111,8 @@ class Ledger(Upkeep):
 
         `module` and `own` are as for `torchcb.load`; a new `seed` or exploration setting is kept
         for later loads. A log that has lost lines is refused, unless `short_log`: then it goes on
-        from its last whole line.
+        from its last whole line. With `skip_errors`, until it is closed, a decision whose learning
+        raises any error is logged and counted as refused, and the agent stays as it was.
         """
         folder = Path(folder).expanduser().absolute()
         if not (folder / CHECKPOINT).is_file():
@@ -119,7 +121,8 @@ class Ledger(Upkeep):
         with ledger._opening(folder) as claim:
             saved = read_checkpoint(folder)
             ledger._configure(**saved["settings"])
-            ledger._replay = resume(ledger._connect(claim), folder, saved, module, own, short_log)
+            store = ledger._connect(claim)
+            ledger._replay = resume(store, folder, saved, module, own, short_log, skip_errors)
             ledger._saved_settings = ledger._settings()
             ledger._open_dashboard(dashboard, claim)
         return ledger

@@ -35,6 +35,7 @@ def resume(
     module: nn.Module | None,
     own: dict[str, Any],
     short_log: bool,
+    skip_errors: bool,
 ) -> Replay:
     """The agent and the log as the last call left them. The arguments are `Ledger.load`'s."""
     path, log, settings = folder / CHECKPOINT, folder / LOG, saved["settings"]
@@ -50,9 +51,18 @@ def resume(
     if migration.is_old(saved["ledger"]):  # those versions let anyone read the log
         with suppress(PermissionError):  # only its owner can change that
             log.chmod(0o600)
-    replay = Replay(store, agent, folder, place["applied"], place["refused"])
-    replay.catch_up()
-    _recover_tail(replay, log, settings)
+    replay = Replay(store, agent, folder, place["applied"], place["refused"], skip_errors)
+    try:
+        replay.catch_up()
+        _recover_tail(replay, log, settings)
+    except Exception as error:
+        if not replay.torn:
+            raise
+        raise ValueError(
+            f"agent: it raised {error!r} as it caught up with {folder}. Nothing is lost: mend the "
+            "cause and load again, or pass skip_errors=True (--skip-errors) to go on without "
+            "learning the decisions that it fails on, which stay in the log"
+        ) from error
     if len(parts) < len(own) or migration.is_old(saved["ledger"]):
         replay.checkpoint(settings)
         replay.agent = saving.rebuild(saving.read(path), path, module, own)

@@ -5,6 +5,7 @@ import inspect
 import logging
 import time
 from collections.abc import Callable, Iterator
+from contextlib import nullcontext
 from functools import cache
 from pathlib import Path
 from threading import RLock
@@ -16,6 +17,7 @@ from torch import Tensor
 from torchcb.agents import Agent
 from torchcb.core import Decision
 from torchcb.core.files import keep_previous
+from torchcb.oracles.adapter import undone_on_error
 from torchcb.serving import journal, named
 from torchcb.serving.folder import CHECKPOINT, LOG, PREVIOUS, sync_folder
 from torchcb.serving.pending import encoded, unpack
@@ -32,6 +34,7 @@ class Replay:
     Args:
         applied: The last event that the agent has had.
         refused: How many decisions it has refused to learn from.
+        skip_errors: Take any error in learning for a refusal, and undo what came before it.
 
     Attributes:
         torn: The agent was interrupted, so it may have learned in part and must not be saved.
@@ -39,14 +42,20 @@ class Replay:
     """
 
     def __init__(
-        self, store: Store, agent: Agent, folder: Path | None, applied: int = 0, refused: int = 0
+        self,
+        store: Store,
+        agent: Agent,
+        folder: Path | None,
+        applied: int = 0,
+        refused: int = 0,
+        skip_errors: bool = False,
     ) -> None:
         self.store, self.agent, self.folder = store, agent, folder
         self.applied, self.refused, self.torn = applied, refused, False
         self.logged, self.log_size = store.state.logged, store.state.log_size
         self._saved, self._saved_at = applied, time.monotonic()
         self._backlog, self._backlog_limit = 0, BACKLOG
-        self._writing = RLock()
+        self._writing, self._skip_errors = RLock(), skip_errors
         self._expect_agent_as_it_is()
 
     def catch_up(self, watch: Callable[[Decision, Tensor], None] | None = None) -> None:
@@ -169,10 +178,12 @@ class Replay:
 
     def _learn(self, decision: Decision, reward: Tensor) -> None:
         """Learn from every row that the agent accepts, so that one bad row cannot block all."""
+        refusal = Exception if self._skip_errors else ValueError
         try:
-            self.agent.learn(encoded(decision, self.agent), reward)
+            with undone_on_error(self.agent) if self._skip_errors else nullcontext():
+                self.agent.learn(encoded(decision, self.agent), reward)
             self._learned += len(decision)
-        except ValueError as error:
+        except refusal as error:
             if half := len(decision) // 2:
                 for rows in (slice(half), slice(half, None)):
                     self._learn(decision[rows], reward[rows])
