@@ -1,5 +1,6 @@
 """The interface of an agent, and the checking and sampling that all agents share."""
 
+from collections.abc import Collection
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import replace
 from threading import RLock
@@ -9,11 +10,20 @@ import torch
 from torch import Tensor
 
 from torchcb.agents.catalogue import admitting, ask, needs_view
+from torchcb.agents.continuous import as_played, offering_cells, played_within, without_actions
 from torchcb.agents.explanation import explanation
 from torchcb.agents.fences import Fences
 from torchcb.agents.sketch import RowSketch
 from torchcb.core import Context, Decision, Requests, Spec, Stateful, generator, pick, seeded
-from torchcb.core.checks import check_number, check_range, check_rows, check_seed, check_shape
+from torchcb.core.checks import (
+    Range,
+    as_tensor,
+    check_number,
+    check_range,
+    check_rows,
+    check_seed,
+    check_shape,
+)
 from torchcb.core.inputs import (
     build_context,
     check_context,
@@ -25,7 +35,8 @@ from torchcb.core.inputs import (
 )
 from torchcb.core.memory import TILE, check_memory
 from torchcb.core.randomness import Draws, derive_seed
-from torchcb.functional import sample, with_floor
+from torchcb.functional import count_cells, sample, with_floor
+from torchcb.functional.smoothing import Interval
 
 #: What acting holds for each action of each round: about eight float64 numbers.
 BYTES_AN_ACTION = 64
@@ -55,6 +66,8 @@ class Agent(Stateful):
     needs_horizon = False
     #: Whether it plays product contexts, and overrides `decide` to do so.
     takes_products = False
+    #: Whether it plays a spec's `interval`.
+    takes_intervals = False
     #: Whether what it has learned still holds once it is rebuilt for more actions.
     can_grow = False
     unsaved: tuple[str, ...] = ("schema", "mutex", "fences")
@@ -68,6 +81,9 @@ class Agent(Stateful):
     def __init__(self, spec: Spec | None = None, seed: int = 0, floor: float = 0.0) -> None:
         super().__init__()
         check_spec(spec, required=False)
+        if spec and spec.interval and not self.takes_intervals:
+            name = type(self).__name__
+            raise ValueError(f"spec: {name} cannot play an interval of actions; use SquareCB")
         self.spec, self.mutex = spec, RLock()
         self.schema: Any = None
         self.floor = check_number("floor", floor, high=1)
@@ -91,6 +107,10 @@ class Agent(Stateful):
         """Choose actions. Override it to attach `extras`, or to draw them another way."""
         return self.draw(context, self._checked_probs(context, self.policy(context)))
 
+    def decide_slates(self, context: Context, slots: int) -> Decision:
+        """Choose `slots` different actions for each round. Few agents can."""
+        raise ValueError(f"slots: {type(self).__name__} cannot fill a slate; use SquareCB")
+
     def next_boundary(self, round: int) -> int | None:
         """The first round after `round` at which a training loop must end its batch, if any."""
         return None
@@ -107,6 +127,7 @@ class Agent(Stateful):
         choices: Any = None,
         *,
         actions: Any = None,
+        slots: int | None = None,
     ) -> Decision:
         """Choose an action for each of B rounds.
 
@@ -118,14 +139,15 @@ class Agent(Stateful):
             choices: (B, d, m), for a product context.
             actions: With raw rows, the actions on offer, as names or as dicts of columns: one
                 list, or one for each row. The decision's K axis follows those lists.
+            slots: Fill a slate of so many places in each round, with different actions.
         """
         with self._turn(), self._modes("act"):
             context = self.as_context(x, action_features, mask, choices, actions=actions)
             if needs_view(self.schema, context):
                 with admitting(self, context) as view:
-                    decision = view.as_offered(self.decide(view.context))
+                    decision = view.as_offered(self._decide(view.context, slots))
             else:
-                decision = self.decide(context)
+                decision = self._decide(context, slots)
                 decision.catalogue = self.schema and self.schema.actions
             self.rounds += len(decision)
         return decision
@@ -163,18 +185,26 @@ class Agent(Stateful):
         return {"probability": self.floored(context, probs)}
 
     def learn(self, decision: Decision, reward: Any) -> None:
-        """Learn from the (B,) rewards of any earlier decision."""
+        """Learn from the (B,) rewards of any earlier decision.
+
+        Those of slates are (B, m), with NaN or None for a place that was not seen.
+        """
         if not isinstance(decision, Decision):
             raise ValueError(f"decision: expected what act returned, got {decision!r:.60}")
         if decision.action.device != (device := self.device):
             decision = decision.to(device)
+        checks: list[Range] = []
+        if decision.slots:
+            decision, reward = _seen_places(decision, reward)
+        elif self.spec and self.spec.interval:
+            decision, *checks = as_played(decision, self.spec.interval)
         least = torch.finfo(decision.propensity.dtype).tiny
-        propensity = "propensity", decision.propensity, least, 1, "a probability above 0"
+        checks.append(("propensity", decision.propensity, least, 1, "a probability above 0"))
         with self._turn(), self._modes("learn"):
             context, action, actions = decision.context, decision.action, decision.probs.shape[-1]
             named = needs_view(self.schema, context, decision.catalogue)
             spec = self._any_actions() if named else self.spec
-            reward = check_feedback(context, action, reward, spec, propensity, actions=actions)
+            reward = check_feedback(context, action, reward, spec, *checks, actions=actions)
             if not reward.shape[0]:
                 return
             if named:
@@ -196,6 +226,10 @@ class Agent(Stateful):
     def draw(self, context: Context, probs: Tensor, **extras: Tensor) -> Decision:
         """Sample from `probs`, once it is floored."""
         probs = self.floored(context, probs)
+        if self.spec and self.spec.interval:
+            uniform = self._draws.take(2 * len(context)).view(-1, 2)
+            extras["cell"], point, density = played_within(probs, uniform, self.spec.interval)
+            return Decision(without_actions(context), point, density, probs, extras)
         action = sample(probs, self._draws.take(len(context)))
         return Decision(context, action, pick(probs, action), probs, extras)
 
@@ -208,6 +242,9 @@ class Agent(Stateful):
                 expected = f"at most 1/{most} for {most} actions"
                 raise ValueError(f"floor: expected {expected}, got {self.floor}")
         return with_floor(probs, self.floor, context.mask)
+
+    def _decide(self, context: Context, slots: int | None) -> Decision:
+        return self.decide(context) if slots is None else self.decide_slates(context, slots)
 
     def _learn(self, decision: Decision, reward: Tensor) -> None:
         changed = self._update_within_fences(decision, reward)
@@ -271,7 +308,10 @@ class Agent(Stateful):
         given = self._encoded(x if actions is None else Requests.of(x, actions)) | parts
         if given.get("choices") is not None and not self.takes_products:
             raise ValueError(f"choices: {type(self).__name__} cannot play a product context")
-        context = build_context(given, self.rounds, self.device)
+        if self.spec and self.spec.interval:
+            context = self._in_cells(given, parts, self.spec.interval)
+        else:
+            context = build_context(given, self.rounds, self.device)
         named = needs_view(self.schema, context)
         check_context(context, self._any_actions() if named else self.spec)
         size, count = len(context), self.count_actions(context)
@@ -281,6 +321,15 @@ class Agent(Stateful):
             request = f"{size:,} rounds of {count:,} actions"
             check_memory("x", request, BYTES_AN_ACTION * size * count, "act on fewer at a time")
         return context
+
+    def _in_cells(self, given: dict[str, Any], parts: Collection[str], ends: Interval) -> Context:
+        """A context whose actions are the cells of the interval. `parts` came as arguments."""
+        for name in (*parts, "mask", "requests"):
+            if given.get(name) is not None:
+                raise ValueError(f"{name}: expected none, since the action is a number in {ends}")
+        rows = given if any(part is not None for part in given.values()) else {"x": [[]]}
+        context = build_context(rows, self.rounds, self.device)
+        return offering_cells(context, count_cells(self.learned), ends)
 
     def _encoded(self, x: Any) -> dict[str, Any]:
         """The parts of the context that x stands for."""
@@ -333,3 +382,12 @@ class Agent(Stateful):
         if self._all_built_in:
             return nullcontext()
         return seeded(self.seed, role, count, device=self.device)
+
+
+def _seen_places(slates: Decision, reward: Any) -> tuple[Decision, Tensor]:
+    """The places that have a reward, as rounds of their own, and those rewards."""
+    reward = as_tensor("reward", reward, slates.action.device, dtype=torch.float64)
+    check_shape("reward", reward, slates.propensity.shape)
+    check_range("reward", reward.where(~reward.isnan(), 0), -1e100, 1e100, "finite numbers or NaN")
+    places, seen = slates.places(), ~reward.isnan().flatten()
+    return places if seen.all() else places[seen], reward.flatten()[seen]

@@ -78,11 +78,12 @@ class CatalogueView:
 
     def as_offered(self, own: Decision) -> Decision:
         """The agent's decision, with the actions in the order of the offers."""
-        extras = {
-            n: self.offered(e) if e.shape == own.probs.shape else e for n, e in own.extras.items()
-        }
-        action = (self.places == own.action.unsqueeze(1)).byte().argmax(1)
-        return Decision(self.given, action, own.propensity, self.offered(own.probs), extras)
+        shape = len(own), self.size
+        extras = {n: self.offered(e) if e.shape == shape else e for n, e in own.extras.items()}
+        matches = self.places.unsqueeze(2) == own.action.view(len(own), 1, -1)
+        action = matches.byte().argmax(1).view_as(own.action)
+        probs = self.offered(own.probs.movedim(-1, 1)).movedim(1, -1)  # a slate's are (B, m, K)
+        return Decision(self.given, action, own.propensity, probs, extras)
 
     def own(self, offered: Decision) -> Decision:
         """The inverse of `as_offered`."""

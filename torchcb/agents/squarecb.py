@@ -1,14 +1,28 @@
 """SquareCB: a regression oracle's scores, and inverse gap weighting."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Literal
 
+import torch
 from torch import Tensor
 
+from torchcb.agents.base import BYTES_AN_ACTION
+from torchcb.agents.examination import Examination, as_if_examined
 from torchcb.agents.regression import OptimisticAgent
-from torchcb.core import Context, Decision, Spec, seeded
+from torchcb.core import Context, Decision, Spec, generator, pick, seeded
 from torchcb.core.checks import check_choice, check_number, check_range
-from torchcb.functional import adaptive_gamma, inverse_gap_weighting, theorem_gamma
+from torchcb.core.inputs import check_slots
+from torchcb.core.memory import check_memory
+from torchcb.core.randomness import uniform_draws
+from torchcb.functional import (
+    adaptive_gamma,
+    inverse_gap_weighting,
+    sample_slate,
+    theorem_gamma,
+    with_epsilon,
+    with_floor,
+)
 from torchcb.functional.weighting import count_allowed
 from torchcb.oracles import Oracle
 
@@ -19,7 +33,7 @@ class SquareCB(OptimisticAgent):
     """Plays each action with a probability that falls with its predicted gap to the best.
 
     A decision's extras are the oracle's `predictions` (B, K), the `scores` (B, K) that were
-    weighted, and `gamma` (B,).
+    weighted, and `gamma` (B,). It also fills slates, and plays a spec's `interval`.
 
     Args:
         oracle: Predicts the mean rewards.
@@ -38,7 +52,12 @@ class SquareCB(OptimisticAgent):
         spec: The problem's shape. By default, the oracle's.
         seed: Fixes the draws of actions.
         clip: Clip freak rewards before the oracle learns them. "theorem" never does.
+
+    Attributes:
+        examination: Its `rates` say how often each place of a slate is looked at.
     """
+
+    takes_intervals = True
 
     def __init__(
         self,
@@ -64,7 +83,7 @@ class SquareCB(OptimisticAgent):
             optimism = float(gamma == "adaptive")
         self.optimism = check_number("optimism", optimism)
         self.delta = check_number("delta", delta, high=1, above=True)
-        self.clip = clip
+        self.clip, self.examination = clip, Examination()
         if gamma == "theorem" or not clip:
             self.fences = None
         if isinstance(gamma, str):
@@ -79,7 +98,61 @@ class SquareCB(OptimisticAgent):
         self.check_horizon(context)
         return super().decide(context)
 
+    def decide_slates(self, context: Context, slots: int) -> Decision:
+        self.check_slates()
+        first, extras = self.weigh(context)
+        self.floored(context, first)  # which refuses a floor that is too high
+        allowed = first.new_ones(first.shape).bool() if context.mask is None else context.mask
+        slots = check_slots(slots, allowed)
+        request = f"{len(context):,} slates of {slots:,} among {first.shape[1]:,} actions"
+        check_memory("slots", request, BYTES_AN_ACTION * slots * first.numel())
+        uniform = self._draws.take(len(context) * slots).view(-1, slots)
+        return self.fill(context, extras, uniform)
+
+    def fill(
+        self, context: Context, extras: dict[str, Tensor], uniform: Tensor, epsilon: float = 0.0
+    ) -> Decision:
+        """Slates from `weigh`'s extras and (B, m) draws, with a share `epsilon` of uniform play."""
+
+        def weighting(scores: Tensor, left: Tensor) -> Tensor:
+            probs = self.place_probs(scores, left)
+            return with_epsilon(probs, epsilon, left) if epsilon else probs
+
+        scores = extras["scores"]
+        allowed = torch.ones_like(scores).bool() if context.mask is None else context.mask
+        action, probs = sample_slate(partial(weighting, scores), allowed, uniform)
+        pairs = partial(weighting, scores.unsqueeze(1))
+        extras = extras | self.examination.overlaps(pairs, action, probs, scores)
+        return Decision(context, action, probs.gather(2, action[..., None])[..., 0], probs, extras)
+
+    def place_probs(self, scores: Tensor, left: Tensor) -> Tensor:
+        """The (..., K) probabilities of a slate's next place, given the actions that are `left`."""
+        probs = inverse_gap_weighting(scores, self._gamma(count_allowed(scores, left)), left)
+        return with_floor(probs, self.floor, left) if self.floor else probs
+
+    def check_slates(self) -> None:
+        """Refuse slates if its settings rule them out."""
+        if self.spec and self.spec.interval:
+            raise ValueError("slots: expected none, since the action is a number in an interval")
+        if self.gamma == "theorem":
+            raise ValueError("slots: SquareCB's gamma='theorem' holds for one action a round")
+
     def update(self, decision: Decision, reward: Tensor) -> None:
+        if (place := decision.extras.get("place")) is None:
+            return self._update(decision, reward)
+        predictions = decision.extras.get("predictions")  # a log has none
+        if predictions is None:
+            with torch.no_grad():
+                predictions = self.predictions(decision.context)
+        rows = place, reward, pick(predictions, decision.action)
+        counted = self.examination.counted(*rows, decision.extras)
+        stream = generator(self.seed, "examined", self.learned)
+        kept, reward = as_if_examined(counted, *rows, uniform_draws(len(place), stream, self.device))
+        if kept.any():
+            self._update(decision if kept.all() else decision[kept], reward[kept])
+        self.examination.commit(counted)
+
+    def _update(self, decision: Decision, reward: Tensor) -> None:
         if self.gamma == "theorem":
             horizon, (low, high), _ = self._theorem_terms()
             check_range("reward", reward, low, high, f"{low:g} to {high:g} (reward_range)")

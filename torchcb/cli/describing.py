@@ -16,6 +16,10 @@ def describe(env: Environment, rounds: int) -> str:
     if of := schema.candidates:
         named = f", named by {of.name}," if of.name else ""
         lines += [f"and candidates{named} with", *_columns(of)]
+    if env.slots:
+        lines.append(f"  {counted(env.slots, 'place')} to fill in each round")
+    if env.spec.interval:
+        lines.append("  an action from {:g} to {:g}".format(*env.spec.interval))
     if env.left_out:
         lines.append(f"  left out, as empty or an index (see --keep): {_some(env.left_out)}")
     if schema.tokens:

@@ -51,6 +51,8 @@ def add_table_options(parser: ArgumentParser, **data: Any) -> None:
     add("--kinds", nargs="*", type=str, default=[], metavar="COLUMN=KIND", help=kinds)
     add("--group", type=str, metavar="COLUMN", help="with a row for each candidate, its request")
     add("--encoder", type=str, metavar="MODEL", help="a sentence-transformers model, for text")
+    add("--slots", type=int, metavar="N", help="each round is a slate of N different actions")
+    add("--continuous", action="store_true", help="the label is a number; pay -|action - label|")
     add("--passes", type=int, default=1, metavar="N", help="how many times each row is played")
 
 

@@ -134,6 +134,8 @@ def _digest(file: Path) -> str:
 
 def _servable(agent: Agent) -> Agent:
     schema = getattr(agent, "schema", None)
+    if (spec := getattr(agent, "spec", None)) and spec.interval:
+        raise ValueError("agent: the server cannot play an interval of actions; use a Ledger")
     if not (schema and (schema.open or schema.actions or schema.candidates)):
         raise ValueError(
             "agent: expected one that reads raw rows, such as a Bandit() or one that was trained "

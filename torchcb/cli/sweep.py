@@ -28,7 +28,7 @@ Options = dict[str, Any]
 
 SHARED = ("rounds", "batch_size", "delay", "workers", "device", "ray")
 LISTS = ("agents", "oracle", "env", "data", *COLUMN_LISTS)
-TABLE = ("label", "group", "encoder", *COLUMN_LISTS, "passes", "encoding")
+TABLE = ("label", "group", "encoder", *COLUMN_LISTS, "passes", "encoding", "slots", "continuous")
 #: The options that an entry of each kind may set.
 ALLOWED = {"settings": ("agent", "oracle"), "problems": ("env", "data", *TABLE)}
 
@@ -129,6 +129,7 @@ def agent_entries(options: Namespace) -> dict[str, Options]:
 def problem_entries(options: Namespace) -> dict[str, Options]:
     """Each table is labelled by its file's name, or by its path where two share a name."""
     table = {name: options[name] for name in TABLE if options[name] not in (None, [])}
+    table = {name: value for name, value in table.items() if value is not False}
     names = [train.problem_name(Namespace(data=file)) for file in options.data]
     entries = [
         (name if names.count(name) == 1 else file, {"data": file})

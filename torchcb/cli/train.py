@@ -162,8 +162,9 @@ def problem_of(options: Namespace) -> Table | partial:
     """A table, or the maker of a simulation."""
     columns = {name: options[name] for name in ("label", "group", "encoder", *COLUMN_LISTS)}
     columns["kinds"] = read_kinds(options.kinds)
-    table = {"passes": options.passes, "seed": options.seed}
-    if options.env and (options.data or options.passes != 1):
+    columns["continuous"] = options.continuous
+    table = {"passes": options.passes, "seed": options.seed, "slots": options.slots}
+    if options.env and (options.data or options.passes != 1 or options.slots is not None):
         raise ValueError("--env: expected a simulation or a table's options, got both")
     if options.encoding and (options.data or OPENML).startswith(OPENML):
         raise ValueError("--encoding: expected a file in --data as well")

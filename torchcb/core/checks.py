@@ -118,6 +118,14 @@ def check_number(
     return number
 
 
+def check_ends(name: str, value: Any) -> tuple[float, float]:
+    """(low, high), both finite and in that order."""
+    if not isinstance(value, tuple | list) or len(value) != 2:
+        raise ValueError(f"{name}: expected (low, high), got {value!r}")
+    low = check_number(f"{name}'s low end", value[0], -math.inf)
+    return low, check_number(f"{name}'s high end", value[1], low, above=True)
+
+
 def check_choice(name: str, value: Any, choices: Sequence[str]) -> None:
     if value not in choices:
         raise ValueError(f"{name}: expected one of {', '.join(choices)}, got {value!r}")

@@ -8,7 +8,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchcb.core.checks import Range, as_tensor, check_range, check_ranges, check_shape
+from torchcb.core.checks import (
+    Range,
+    as_tensor,
+    check_count,
+    check_range,
+    check_ranges,
+    check_shape,
+)
 from torchcb.core.records import Context, Spec, is_shared
 from torchcb.core.tensor_dict import STRUCTURED, TensorDict, is_structured
 
@@ -117,6 +124,14 @@ def check_feedback(
 def check_action(action: Tensor, size: int, actions: int | None) -> None:
     """`size` indices below `actions`."""
     check_range(*_action_range(action, size, actions))
+
+
+def check_slots(slots: Any, allowed: Tensor) -> int:
+    """A number of places that every row of the (B, K) mask can fill."""
+    slots = check_count("slots", slots)
+    expected = f"at least {slots} allowed actions, one for each place"
+    check_range("slots", allowed.sum(1), slots, math.inf, expected)
+    return slots
 
 
 def count_actions(context: Context, spec: Spec | None) -> int | None:

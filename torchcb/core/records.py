@@ -1,7 +1,7 @@
 """What travels between environments, agents and oracles.
 
 Shape letters: B rounds, K actions, d' features of an action, n and m tokens, e numbers in a text's
-vector.
+vector. In a slate, m is the number of places.
 """
 
 import math
@@ -14,13 +14,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchcb.core.checks import check_count, check_number
+from torchcb.core.checks import check_count, check_ends, check_number
 from torchcb.core.requests import Requests
 from torchcb.core.tensor_dict import STRUCTURED, TensorDict, flattened
 
 Rows = slice | Tensor | list[int]
 #: What a round's tokens count for in its size. It keeps batches short, since items come and go.
 TOKEN_ENTRIES = 2**13
+#: How many features stand for an action from an interval.
+INTERVAL_FEATURES = 2
 
 
 @dataclass(frozen=True)
@@ -38,6 +40,8 @@ class Spec:
         tokens: Whether contexts have tokens, which stand for ids, tags, words and dates.
         structured: Whether `x` and `action_features` may be dicts of tensors, for your own module.
             `features` and `action_features` then only say about how many numbers they hold.
+        interval: The lowest and highest action, where that is a number. `actions` is then None,
+            and oracles see an action as two features.
     """
 
     features: int | tuple[int, ...]
@@ -48,6 +52,7 @@ class Spec:
     coordinates: int = 0
     tokens: bool = False
     structured: bool = False
+    interval: tuple[float, float] | None = None
 
     def __post_init__(self) -> None:
         # Fields become plain Python values, which checkpoints can hold.
@@ -61,12 +66,18 @@ class Spec:
                 plain[name] = check_count(name, getattr(self, name))
         for name in ("action_features", "coordinates"):
             plain[name] = check_count(name, getattr(self, name), minimum=0)
-        if self.reward_range is not None:
-            if not isinstance(self.reward_range, tuple | list) or len(self.reward_range) != 2:
-                raise ValueError(f"reward_range: expected (low, high), got {self.reward_range!r}")
-            low = check_number("reward_range's low end", self.reward_range[0], -math.inf)
-            high = check_number("reward_range's high end", self.reward_range[1], low, above=True)
-            plain["reward_range"] = (low, high)
+        for name in ("reward_range", "interval"):
+            if getattr(self, name) is not None:
+                plain[name] = check_ends(name, getattr(self, name))
+        if low_high := plain.get("interval"):
+            check_number("interval's length", low_high[1] - low_high[0], 1e-30, 1e30)
+            others = self.actions or self.coordinates or self.structured
+            if others or self.action_features not in (0, INTERVAL_FEATURES):
+                raise ValueError(
+                    "interval: expected actions=None beside it, and no action_features, "
+                    f"coordinates or structured, got {self}"
+                )
+            plain["action_features"] = INTERVAL_FEATURES
         vars(self).update(plain)
 
     @property
@@ -159,10 +170,12 @@ class Decision:
 
     Attributes:
         context: The decision's own copy of the context.
-        action: (B,) the actions played; (B, d) for a product context.
-        propensity: (B,) the probability with which each was played.
+        action: (B,) the actions played; (B, d) for a product context, and (B, m) for slates.
+            Those from an interval are floats.
+        propensity: (B,) the probability with which each was played, or in an interval the density.
+            For slates, (B, m): each place's probability, given the places before it.
         probs: (B, K) the distributions that they were drawn from; for a product context,
-            (B, d, m), each coordinate's.
+            (B, d, m), each coordinate's; for slates, (B, m, K); for an interval, its K cells'.
         extras: Per-row tensors that belong to the agent, such as SquareCB's `scores`.
         catalogue: The names of the K actions, where the agent has them and the call gave none.
     """
@@ -175,9 +188,31 @@ class Decision:
     catalogue: list[str] | None = None
 
     @property
+    def slots(self) -> int | None:
+        """m, if its rounds are slates."""
+        return self.propensity.shape[1] if self.propensity.ndim == 2 else None
+
+    @property
     def names(self) -> list[Any]:
-        """The names of the actions played. Actions that have none go by their indices."""
-        action = self.action.tolist()
+        """The names of the actions played, in a list for each slate. Some go by their indices."""
+        if self.slots:
+            return list(map(list, zip(*map(self._names, self.action.T.tolist()), strict=True)))
+        return self._names(self.action.tolist())
+
+    def places(self) -> "Decision":
+        """Slates as B m ordinary rounds, slate after slate, each with `extras["place"]`."""
+        if not (slots := self.slots):
+            return self
+        place = torch.arange(len(self) * slots, device=self.action.device)
+        rows = place // slots
+        # An extra of shape (B, m, 1) has a number for each place.
+        extras = {n: e.flatten() if e.ndim == 3 else e[rows] for n, e in self.extras.items()}
+        parts = (part.flatten(0, 1) for part in (self.action, self.propensity, self.probs))
+        action, propensity, probs = parts
+        extras["place"] = place % slots
+        return Decision(self.context[rows], action, propensity, probs, extras, self.catalogue)
+
+    def _names(self, action: list[Any]) -> list[Any]:
         if self.context.requests is not None:
             return self.context.requests.names(action)
         return [self.catalogue[index] for index in action] if self.catalogue else action

@@ -14,7 +14,9 @@ from torchcb.envs.corrupted import Corrupted
 from torchcb.envs.drifting import Drifting
 from torchcb.envs.hard import Trap, Wheel
 from torchcb.envs.news import News
+from torchcb.envs.pricing import Pricing
 from torchcb.envs.product import Product
+from torchcb.envs.ranking import Ranking
 from torchcb.envs.synthetic import Clicks, Linear, Nonlinear
 from torchcb.envs.table import Table
 
@@ -29,7 +31,9 @@ __all__ = [
     "News",
     "Nonlinear",
     "Outcome",
+    "Pricing",
     "Product",
+    "Ranking",
     "Rounds",
     "Simulation",
     "Skewed",

@@ -72,6 +72,16 @@ def reordered(answers: np.ndarray, names: list[str], order: list[str]) -> np.nda
     return answers[:, moved.argsort()] if answers.ndim == 2 else moved.astype(np.int16)[answers]
 
 
+def amounts(labels: Any) -> np.ndarray:
+    """(n, 1) labels that are numbers, and not all the same."""
+    column = labels if isinstance(labels, Column) else parse("labels", as_array(labels))
+    cells = column.values if column.categories is None else np.array(column.categories)[column.values]
+    values = as_numbers(column.name, cells)
+    if not len(values) or values.min() == values.max():
+        raise ValueError(f"column {column.name!r}: expected numbers that differ, for continuous")
+    return values[:, None]
+
+
 def payoffs(rewards: Any) -> tuple[list[str], np.ndarray]:
     """The actions' names, and the (n, K) rewards."""
     columns = [parse(name, cells) for name, cells in as_columns(rewards, "rewards").items()]

@@ -13,6 +13,7 @@ from torchcb.core.inputs import check_action
 from torchcb.core.memory import check_memory
 from torchcb.core.records import move, take
 from torchcb.data import Schema
+from torchcb.functional.weighting import masked
 
 
 @dataclass(eq=False)
@@ -21,7 +22,8 @@ class Rounds:
 
     Attributes:
         context: What the agent sees.
-        rewards: (B, K) what each action would pay.
+        rewards: (B, K) what each action would pay. For an interval of actions, this and `means`
+            hold whatever the environment's own `play` needs.
         means: (B, K) the true mean rewards, where they are known.
     """
 
@@ -44,7 +46,7 @@ class Outcome:
     """What B played rounds gave.
 
     Attributes:
-        reward: (B,) the rewards, for the agent.
+        reward: (B,) the rewards, for the agent; (B, m) for slates.
         regret: (B,) the best allowed mean less the played action's mean, for the record.
     """
 
@@ -62,12 +64,14 @@ class Environment(Stateful):
         length: The number of rounds there are, or None if they never end.
         checksum: Identifies its data, if it has any, so that a run never resumes on other data.
         schema: How its raw rows are encoded, if it has any. An agent that trains on it keeps that.
+        slots: The number of places, if each round is a slate.
     """
 
     spec: Spec
     length: int | None = None
     checksum: str | None = None
     schema: Schema | None = None
+    slots: int | None = None
 
     def draw(self, start: int, stop: int) -> Rounds:
         """Rounds `start` to `stop - 1`, the same in whatever batches they are drawn."""
@@ -79,6 +83,8 @@ class Environment(Stateful):
         check_shape("rewards", rounds.rewards, (len(rounds), self.spec.actions or "K"))
         check_shape("means", values, rounds.rewards.shape)
         action = action.to(values.device)
+        if self.slots:
+            return self._play_slates(rounds, values, action)
         check_action(action, len(rounds), values.shape[1])
         if (mask := rounds.context.mask) is not None:
             check_rows("action", action, pick(mask, action), "an allowed action")
@@ -88,6 +94,26 @@ class Environment(Stateful):
         regret = values.amax(1).double().sub_(played)
         check_finite("the environment's rewards and means", regret)
         return Outcome(reward, regret)
+
+    def _play_slates(self, rounds: Rounds, values: Tensor, action: Tensor) -> Outcome:
+        """Each place pays its action's reward. The best slate has the m best actions."""
+        played, best = slate_values(values, rounds.context.mask, action, self.slots or 1)
+        regret = (best - played).sum(1).clamp_min(0)
+        check_finite("the environment's rewards and means", regret)
+        return Outcome(rounds.rewards.gather(1, action).double(), regret)
+
+
+def slate_values(
+    values: Tensor, mask: Tensor | None, action: Tensor, slots: int
+) -> tuple[Tensor, Tensor]:
+    """Of (B, K) values, those of the checked (B, m) slates, and the m highest that are allowed."""
+    check_shape("action", action, (len(values), slots))
+    check_action(action.flatten(), action.numel(), values.shape[1])
+    check_rows("action", action, (action.sort(1).values.diff() > 0).all(1), "different actions")
+    if mask is not None:
+        check_rows("action", action, mask.gather(1, action), "an allowed action")
+    values = masked(values, mask)
+    return values.gather(1, action), values.topk(slots).values
 
 
 class Simulation(Environment):

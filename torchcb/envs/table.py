@@ -8,9 +8,10 @@ from typing import Any, Self
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from torchcb.core import Context, Spec, generator
-from torchcb.core.checks import check_count, check_finite, check_seed
+from torchcb.core.checks import check_count, check_finite, check_seed, check_shape
 from torchcb.core.files import digest
 from torchcb.core.memory import check_memory
 from torchcb.core.tensor_dict import TensorDict, as_tensor_dict, numbers_in
@@ -28,8 +29,8 @@ from torchcb.data.encoders import Encoder, Model
 from torchcb.data.encoding import coded, parse_features
 from torchcb.data.rows import refuse_totals
 from torchcb.data.text import UTF8
-from torchcb.envs.answers import classes, parse_labels, payoffs, reordered, requests
-from torchcb.envs.base import Environment, Rounds
+from torchcb.envs.answers import amounts, classes, parse_labels, payoffs, reordered, requests
+from torchcb.envs.base import Environment, Outcome, Rounds
 
 
 class Table(Environment):
@@ -55,6 +56,9 @@ class Table(Environment):
         kinds: Overrides what columns are taken for, as in {"zip": "id"}.
         encoder: What turns text into vectors: the name or the folder of a sentence-transformers
             model, or a function from n texts to an (n, e) array. By default, hashed n-grams.
+        slots: Each round is a slate of so many places, and each pays its action's reward.
+        continuous: The labels are numbers. An action is any number from the lowest to the highest,
+            and pays -|action - label|.
 
     Attributes:
         action_names: The label, or the column of rewards, that each action stands for.
@@ -78,12 +82,17 @@ class Table(Environment):
         group: str | None = None,
         kinds: Mapping[str, str] | None = None,
         encoder: Model = None,
+        slots: int | None = None,
+        continuous: bool = False,
     ) -> None:
         super().__init__()
         if (labels is None) == (rewards is None):
             raise ValueError("labels: expected labels or rewards, and not both")
         self.standardize, self.passes = standardize, check_count("passes", passes)
-        self.seed = check_seed(seed)
+        self.seed, self.continuous = check_seed(seed), bool(continuous)
+        self.slots = None if slots is None else check_count("slots", slots)
+        if continuous and (labels is None or slots or group or (schema and schema.actions)):
+            raise ValueError("continuous: expected labels, and no slots, group or named actions")
         if schema is not None and schema.open:
             raise ValueError("schema: a Bandit needs no Table; give it the rows, or a Log of them")
         if schema is not None and encoder is not None and Encoder(encoder) != schema.encoder:
@@ -107,14 +116,18 @@ class Table(Environment):
                 features = tensors
             elif is_named(features):
                 features, labels, categorical = _apart(features, labels, rewards, categorical)
-            self.action_names, self._answers = (
-                payoffs(rewards) if labels is None else classes(labels)
-            )
+            if continuous:
+                self.action_names, self._answers = [], amounts(labels)
+            else:
+                self.action_names, self._answers = (
+                    payoffs(rewards) if labels is None else classes(labels)
+                )
             if schema is None:
                 self._x = tensors or _encode(features, categorical, **options)  # type: ignore[arg-type]
             else:
                 self._x = Features.under(schema, features)
-                self._answers = reordered(self._answers, self.action_names, schema.actions)
+                if not continuous:
+                    self._answers = reordered(self._answers, self.action_names, schema.actions)
                 self.action_names = schema.actions
             if len(self._x) != (rows := len(self._answers)):
                 raise ValueError(f"features: expected {counted(rows, 'row')}, got {len(self._x)}")
@@ -123,12 +136,13 @@ class Table(Environment):
         )
         bounds = ends if ends[0] < ends[1] else None
         self.left_out: list[str] = []
+        actions = len(self.action_names) or None
         if isinstance(self._x, np.ndarray):
-            self.spec = Spec(_shape(self._x), len(self.action_names), reward_range=bounds)
+            self.spec = Spec(_shape(self._x), actions, reward_range=bounds)
             self.checksum = digest(self._x, self._answers)
         elif isinstance(self._x, TensorDict):
             size = numbers_in(self._x, 1)
-            self.spec = Spec(size, len(self.action_names), reward_range=bounds, structured=True)
+            self.spec = Spec(size, actions, reward_range=bounds, structured=True)
             self.checksum = digest(*self._x.values(), self._answers)
         else:
             self.schema = replace(self._x.schema, actions=self.action_names)
@@ -143,6 +157,12 @@ class Table(Environment):
             raise ValueError("encoder: expected a column of text; name one in kinds (--kinds)")
         if self.schema and self.schema.encoder.name:
             self.checksum += f" {self.schema.encoder.name}"
+        if continuous:
+            low, high = self._answers.min().item(), self._answers.max().item()
+            self.spec = replace(self.spec, interval=(low, high), reward_range=(low - high, 0))
+        if self.slots:
+            self._check_slots(self.slots)
+            self.checksum += f" {self.slots} slots"
         self.length = len(self._x) * passes
         self._shuffle: tuple[int, np.ndarray] | None = None
 
@@ -209,7 +229,7 @@ class Table(Environment):
         if label is not None:
             label = find(label, columns, "label")
             labels = parse_labels(label, columns[label], label in categorical)
-            if label not in categorical:
+            if label not in categorical and not options.get("continuous"):
                 refuse_doubtful_actions(labels, scales=True)
         taken = {label, *paying}
         features = {name: cells for name, cells in columns.items() if name not in taken}
@@ -251,6 +271,23 @@ class Table(Environment):
             check_memory("start, stop", request, 5 * len(rows) * count, "draw fewer at once")
             rewards = np.equal.outer(actions, rewards).astype(np.float32).T
         return Rounds(context, torch.from_numpy(rewards))
+
+    def play(self, rounds: Rounds, action: Tensor) -> Outcome:
+        if not self.continuous:
+            return super().play(rounds, action)
+        check_shape("action", action, (len(rounds),))
+        check_finite("action", action)
+        error = (action.to(rounds.rewards) - rounds.rewards[:, 0]).abs()
+        return Outcome(-error, error)
+
+    def _check_slots(self, slots: int) -> None:
+        fewest = len(self.action_names)
+        if isinstance(self._x, Candidates):
+            fewest = int(self._x.groups.sizes.min())
+        if slots > fewest:
+            raise ValueError(
+                f"slots: expected at most {fewest}, the fewest actions in a round, got {slots}"
+            )
 
     def _order(self, turn: int) -> np.ndarray:
         if self._shuffle is None or self._shuffle[0] != turn:

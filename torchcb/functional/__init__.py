@@ -12,6 +12,14 @@ from torchcb.functional.least_squares import leverage, log_evidence, potter_upda
 from torchcb.functional.moments import fences, merge_extremes, merge_moments
 from torchcb.functional.sampling import sample
 from torchcb.functional.similarity import closeness, cosine_kernel
+from torchcb.functional.slates import (
+    chance_examined,
+    examination_rates,
+    sample_slate,
+    swap_weights,
+    tie_weights,
+)
+from torchcb.functional.smoothing import cell_of, count_cells, legendre_features, point_in_cell
 from torchcb.functional.stacking import stacking_weights
 from torchcb.functional.weighting import (
     adaptive_gamma,
@@ -30,11 +38,15 @@ from torchcb.functional.weighting import (
 __all__ = [
     "adaptive_gamma",
     "boltzmann",
+    "cell_of",
+    "chance_examined",
     "chance_of_best",
     "closeness",
     "cosine_kernel",
     "count_bonus",
+    "count_cells",
     "evidence_variance",
+    "examination_rates",
     "fences",
     "first_best",
     "first_order_weighting",
@@ -43,6 +55,7 @@ __all__ = [
     "headroom",
     "inverse_gap_weighting",
     "kalman_step",
+    "legendre_features",
     "leverage",
     "log_evidence",
     "matern",
@@ -50,13 +63,17 @@ __all__ = [
     "merge_extremes",
     "merge_moments",
     "moderated_sigmoid",
+    "point_in_cell",
     "posterior",
     "potter_update",
     "sample",
+    "sample_slate",
     "solve",
     "stacking_weights",
     "surprise_bonus",
+    "swap_weights",
     "theorem_gamma",
+    "tie_weights",
     "uniform",
     "with_epsilon",
     "with_floor",

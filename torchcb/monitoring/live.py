@@ -9,10 +9,17 @@ from pathlib import Path
 import numpy as np
 from torch import Tensor
 
-from torchcb.core import Decision, pick
+from torchcb.core import Decision
 from torchcb.monitoring.events import EventWriter, scalars_in, write_histograms, write_scalars
 from torchcb.monitoring.monitor import Monitor, Player, Values, warn_on_error
-from torchcb.monitoring.monitors import ActionDistribution, ActionShares, OracleLoss, Regret
+from torchcb.monitoring.monitors import (
+    ActionDistribution,
+    ActionShares,
+    Examination,
+    OracleLoss,
+    Regret,
+    oracle_loss,
+)
 
 #: Seconds between points: a hundredth of the time since the ledger was opened, within these.
 SOONEST, LATEST = 1.0, 60.0
@@ -67,7 +74,7 @@ class LiveDashboard:
     def __init__(self, folder: Path, status: Mapping[str, float]) -> None:
         made, settled = int(status["decisions"]), int(status["rewarded"] + status["defaulted"])
         self.made = Series([ActionDistribution(), ActionShares()], made)
-        self.settled = Series([Regret(), OracleLoss()], settled)
+        self.settled = Series([Regret(), OracleLoss(), Examination()], settled)
         self.timings: deque[float] = deque(maxlen=TIMINGS)
         self._writer, self._status = EventWriter(folder, made + 1), dict(status)
         self._opened = self._written = time.monotonic()
@@ -76,9 +83,7 @@ class LiveDashboard:
         self.made.take(Rounds(decision, {}), ledger)
 
     def add_settled(self, decision: Decision, reward: Tensor, ledger: Player) -> None:
-        sums = {"reward": reward.sum().item()}
-        if (predictions := decision.extras.get("predictions")) is not None:
-            sums["loss"] = (pick(predictions, decision.action) - reward).square().sum().item()
+        sums = {"reward": reward.sum().item()} | oracle_loss(decision, reward)
         self.settled.take(Rounds(decision, sums), ledger)
 
     def is_due(self) -> bool:

@@ -5,6 +5,7 @@ from collections import Counter
 import torch
 from torch import Tensor
 
+from torchcb.core import Decision
 from torchcb.functional.weighting import count_allowed, gaps, masked
 from torchcb.monitoring.monitor import Monitor, Played, Player, RowMonitor, Rows, Values
 
@@ -12,6 +13,15 @@ from torchcb.monitoring.monitor import Monitor, Played, Player, RowMonitor, Rows
 MAX_NAMES, MAX_CHARACTERS = 128, 100
 #: Where more actions than this were played, a newcomer needs a share of one in so many.
 CROWD = 32
+
+
+def oracle_loss(decision: Decision, reward: Tensor) -> dict[str, float]:
+    """The sum of the square errors as "loss", if there were predictions. A slate has their mean."""
+    if (predictions := decision.extras.get("predictions")) is None:
+        return {}
+    index = decision.extras.get("cell", decision.action).view(len(decision), -1)
+    error = predictions.gather(1, index).cpu().flatten() - reward.cpu().flatten()
+    return {"loss": error.nan_to_num().square().sum().item() / index.shape[1]}
 
 
 class Regret(Monitor):
@@ -48,6 +58,8 @@ class OracleLoss(RowMonitor):
 
     def rows(self, step: Played) -> Rows:
         if "loss" not in step.sums or step.rounds is None or step.rounds.means is None:
+            return {}
+        if step.decision.slots or "cell" in step.decision.extras:
             return {}
         probs, extras, mask = step.decision.probs, step.decision.extras, step.decision.context.mask
         # A copy, since an environment may give a view of means that it later changes.
@@ -92,10 +104,12 @@ class ActionDistribution(RowMonitor):
     exploration/actions is its histogram, exploration/entropy its entropy in nats,
     exploration/mass the probability off its likeliest action, and exploration/gamma SquareCB's.
     exploration/bonus is the share of rounds in which the bonus changed the top action.
+    Of a slate, it shows the first place.
     """
 
     def rows(self, step: Played) -> Rows:
         probs, extras = step.decision.probs, step.decision.extras
+        probs = probs[:, 0] if step.decision.slots else probs
         if probs.ndim != 2:
             return {}
         rows = {"probs": probs} | ({"gamma": extras["gamma"]} if "gamma" in extras else {})
@@ -133,7 +147,7 @@ class ActionShares(Monitor):
         self.shown: set[str] = set()
 
     def measure(self, step: Played, module: Player) -> Values:
-        decision, schema = step.decision, module.agent.schema
+        decision, schema = step.decision.places(), module.agent.schema
         if decision.context.requests is not None:
             return Counter(map(str, decision.names))
         if not (schema and schema.actions) or decision.action.ndim != 1:
@@ -158,6 +172,15 @@ class ActionShares(Monitor):
     def load_state_dict(self, state_dict: Values) -> None:
         super().load_state_dict(state_dict)
         self.shown = set(state_dict["shown"])
+
+
+class Examination(Monitor):
+    """Logs examination/place_N, how often each place of a slate is looked at, as it is learned."""
+
+    def report(self, recent: Values, total: Values, module: Player) -> Values:
+        examination = getattr(module.agent, "examination", None)
+        rates = examination.rates[:MAX_NAMES].tolist() if examination else []
+        return {f"examination/place_{place}": rate for place, rate in enumerate(rates)}
 
 
 def _tag(name: str) -> str:

@@ -6,6 +6,7 @@ from typing import Any
 from torchcb.training.callbacks import (
     ActionDistribution,
     ActionShares,
+    Examination,
     Hyperparameters,
     OracleLoss,
     Regret,
@@ -23,6 +24,7 @@ __all__ = [
     "ActionShares",
     "BanditModule",
     "Curves",
+    "Examination",
     "Hyperparameters",
     "Monitor",
     "OracleLoss",

@@ -28,6 +28,10 @@ class ActionShares(monitors.ActionShares, Monitor):
     __doc__ = monitors.ActionShares.__doc__
 
 
+class Examination(monitors.Examination, Monitor):
+    __doc__ = monitors.Examination.__doc__
+
+
 class Speed(Monitor):
     """Logs speed/rounds_per_second."""
 

@@ -7,10 +7,11 @@ import torch
 from lightning import Callback, LightningModule
 
 from torchcb.agents import Agent
-from torchcb.core import Decision, Stateful, pick
+from torchcb.core import Decision, Stateful
 from torchcb.core.state import check_savable
 from torchcb.data import Schema
 from torchcb.envs import Environment, Outcome, Rounds
+from torchcb.monitoring.monitors import oracle_loss
 from torchcb.storage.migrations.settings import upgrade
 from torchcb.storage.recipes import describe, flatten
 from torchcb.storage.saving import FORMAT
@@ -35,9 +36,7 @@ class Step:
 
     def __post_init__(self) -> None:
         self.sums = {name: values.sum().item() for name, values in vars(self.outcome).items()}
-        if (predictions := self.decision.extras.get("predictions")) is not None:
-            error = pick(predictions, self.decision.action).cpu() - self.outcome.reward
-            self.sums["loss"] = error.dot(error).item()
+        self.sums |= oracle_loss(self.decision, self.outcome.reward)
 
 
 class Totals(Stateful):
@@ -91,6 +90,8 @@ class BanditModule(LightningModule, Stateful):
         if rounds is None and horizon and not getattr(env, "length", None):
             rounds = horizon
         self.stream = RoundStream(env, rounds, batch_size, self._boundary)
+        if bool(env.spec.interval) != bool(agent.spec and agent.spec.interval):
+            raise ValueError(f"agent: expected one built for {env.spec}, got one for {agent.spec}")
         self.delay = Delay(delay)
         self.stream.check_fits("delay", self.delay.rounds)
         self._checked = agent.learned
@@ -183,13 +184,15 @@ class BanditModule(LightningModule, Stateful):
         return {"step": step} | ({"loss": torch.zeros(())} if self.automatic_optimization else {})
 
     def _play(self, rounds: Rounds) -> Step:
-        decision = self.agent.act(rounds.context)
-        if rounds.context.choices is None and decision.probs.shape != rounds.rewards.shape:
+        env = self.stream.env
+        decision = self.agent.act(rounds.context, **{"slots": env.slots} if env.slots else {})
+        indexed = rounds.context.choices is None and not env.spec.interval
+        if indexed and decision.probs.shape[-1] != rounds.rewards.shape[-1]:
             raise ValueError(
                 f"agent: expected the environment's {rounds.rewards.shape[-1]} actions, "
                 f"got {decision.probs.shape[-1]}"
             )
-        outcome = self.stream.env.play(rounds, decision.action.cpu())
+        outcome = env.play(rounds, decision.action.cpu())
         self.delay.learn(self.agent, decision, outcome.reward)
         # State shows only once it has changed, so look after 1 reward, then 10, 100 and so on.
         if self.checkpointed and self.agent.learned > self._checked:

@@ -29,7 +29,7 @@ class PolicyRegret(Monitor):
     def measure(self, step: Step, module: BanditModule) -> Values:
         policies = getattr(module.agent, "policy_class", None)
         policies = policies if self.policies is None else self.policies.to(module.agent.device)
-        if policies is None:
+        if policies is None or step.decision.slots or step.decision.action.is_floating_point():
             return {}
         rounds, decision = step.rounds, step.decision
         means = (rounds.rewards if rounds.means is None else rounds.means).to(decision.probs)

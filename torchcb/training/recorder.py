@@ -142,8 +142,9 @@ class Recorder(Callback):
         """An update that ruins an oracle shows only when it next predicts. Do not save the ruin."""
         agent, latest = self.module.agent, self.latest
         if isinstance(agent, RegressionAgent) and latest and "predictions" in latest.extras:
+            context = latest.context[:16].to(agent.device)
             with torch.no_grad(), seeded(agent.seed, "checkpoint", device=agent.device):
-                agent.predictions(latest.context[:16].to(agent.device))
+                agent.predictions(agent.as_context(context) if "cell" in latest.extras else context)
 
     def _refuse_changes(self, before: dict[str, Any], format: int, rounds: int) -> None:
         place, total = self.folder.path, self.module.stream.rounds

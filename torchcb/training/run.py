@@ -15,6 +15,7 @@ from torchcb.envs import Environment
 from torchcb.training.callbacks import (
     ActionDistribution,
     ActionShares,
+    Examination,
     Hyperparameters,
     OracleLoss,
     Regret,
@@ -62,6 +63,7 @@ def default_callbacks() -> list[Callback]:
         OracleLoss(),
         ActionDistribution(),
         ActionShares(),
+        Examination(),
         Speed(),
         ReductionState(),
         Hyperparameters(),

@@ -122,6 +122,12 @@ def _reduction(_: Any, state: State) -> None:
         state.setdefault("floored_rounds", state["rounds"])
 
 
+def _examination(examination: Any, state: State) -> None:
+    """Up to format 2, there were no slates."""
+    if not state:
+        state |= type(examination)().state_dict()
+
+
 def _sample(_: Any, state: State) -> None:
     """Up to format 2, it did not count its sets that had no mask."""
     state.setdefault("unmasked", torch.tensor(0))
@@ -173,6 +179,7 @@ STEPS: dict[str, Callable[[Any, State], None]] = {
     "OptimisticAgent": _bonus,
     "BaseReduction": _reduction,
     "Sample": _sample,
+    "Examination": _examination,
 }
 
 

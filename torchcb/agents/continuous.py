@@ -1,0 +1,58 @@
+"""A continuous action as an oracle sees it: a few points of the interval, each with features."""
+
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from torchcb.core import Context, Decision, pick
+from torchcb.core.checks import Range, check_shape
+from torchcb.core.tokens import number_token, token
+from torchcb.functional import legendre_features, point_in_cell, sample
+from torchcb.functional.smoothing import Interval
+
+#: Where rows have tokens, every point has one name, and its features as numbers.
+TOKENS = token("\0point", ""), number_token("\0point.1"), number_token("\0point.2")
+
+
+def offering_cells(context: Context, cells: int, interval: Interval) -> Context:
+    """The same rounds, with the middles of so many equal cells as their actions."""
+    middles = point_in_cell(torch.arange(cells, device=context.device), 0.5, cells, interval)
+    return _offering(context, middles.unsqueeze(0), interval)
+
+
+def played_within(
+    probs: Tensor, uniform: Tensor, interval: Interval
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Cells drawn from (B, K) `probs`, a point in each, and its density, by (B, 2) draws."""
+    cell, cells = sample(probs, uniform[:, 0]), probs.shape[1]
+    density = pick(probs, cell) * cells / (interval[1] - interval[0])
+    return cell, point_in_cell(cell, uniform[:, 1], cells, interval), density
+
+
+def without_actions(context: Context) -> Context:
+    return replace(context, action_features=None, action_tokens=None, action_token_values=None)
+
+
+def as_played(decision: Decision, interval: Interval) -> tuple[Decision, Range]:
+    """Rounds whose one action is the point that was played, and the check of those points."""
+    point, (low, high) = decision.action, interval
+    check_shape("action", point, (len(decision.context),))
+    if not point.is_floating_point():
+        raise ValueError(f"action: expected numbers from {low:g} to {high:g}, got indices")
+    context = _offering(decision.context, point.double().unsqueeze(1), interval)
+    certain = torch.ones_like(point, dtype=torch.float64)
+    played = Decision(context, torch.zeros_like(context.round), certain, certain.unsqueeze(1))
+    return played, ("action", point, low, high, f"numbers from {low:g} to {high:g}")
+
+
+def _offering(context: Context, points: Tensor, interval: Interval) -> Context:
+    """`points` is (B, K), or (1, K) for all the rounds."""
+    features = legendre_features(points, interval)
+    parts = {"action_features": features}
+    if context.tokens is not None:
+        values = torch.cat([torch.ones_like(features[..., :1]), features], 2)
+        parts["action_tokens"] = context.tokens.new_tensor(TOKENS).expand(values.shape)
+        parts["action_token_values"] = values.to(getattr(context.token_values, "dtype", None))
+    shared = {name: part.expand(len(context), -1, -1) for name, part in parts.items()}
+    return replace(context, **shared)  # type: ignore[arg-type]
