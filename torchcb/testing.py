@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from torchcb.agents import Agent, SquareCB
+from torchcb.agents.continuous import offering_cells
 from torchcb.core import Context, Decision, Spec, pick, seeded
 from torchcb.core.inputs import check_context
 from torchcb.core.state import check_savable
@@ -103,7 +104,10 @@ def check_env(build: Callable[[], Environment]) -> None:
     with _leaves_global_generator_alone():
         rounds = env.draw(0, size)
     _require(len(rounds) == size, f"draw(0, {size}) must give {size} rounds, got {len(rounds)}")
-    check_context(rounds.context, env.spec)
+    interval = env.spec.interval
+    check_context(
+        offering_cells(rounds.context, 1, interval) if interval else rounds.context, env.spec
+    )
     for start, stop in ((size // 2, size), (0, 1), (0, size)):
         part, expected = twin.draw(start, stop), rounds[start:stop]
         part.context.round = expected.context.round
@@ -112,11 +116,15 @@ def check_env(build: Callable[[], Environment]) -> None:
     mask, choices = rounds.context.mask, rounds.context.choices
     shape = (size,) if choices is None else choices.shape[:2]
     action = torch.zeros(shape, dtype=torch.int64) if mask is None else mask.int().argmax(1)
+    if env.spec.interval:
+        action = torch.linspace(*env.spec.interval, size, dtype=torch.float64)
+    elif env.slots:
+        allowed = torch.ones_like(rounds.rewards) if mask is None else mask
+        action = allowed.int().topk(env.slots).indices
     outcome = env.play(rounds, action)
     for name, values in vars(outcome).items():
-        _require(
-            values.shape == (size,) and values.isfinite().all(), f"{name} must be (B,), finite"
-        )
+        wanted = (size, env.slots) if env.slots and name == "reward" else (size,)
+        _require(values.shape == wanted and values.isfinite().all(), f"{name} must be (B,), finite")
     _require((outcome.regret >= 0).all(), "regret must not be negative")
     if bounds := env.spec.reward_range:
         _require(_same(outcome.reward.clamp(*bounds), outcome.reward), "rewards must be in range")

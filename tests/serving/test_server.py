@@ -129,7 +129,7 @@ def test_the_description_has_the_bodies_and_the_token(ledger):
     assert call(app, "/openapi.json")[0] == call(app, "/health")[0] == 401
     _, description = call(app, "/openapi.json", authorization=f"Bearer {TOKEN}")
     body = description["paths"]["/decide"]["post"]["requestBody"]["content"]["application/json"]
-    assert body["schema"]["anyOf"][0]["properties"].keys() == {"context", "actions", "id"}
+    assert body["schema"]["anyOf"][0]["properties"].keys() == {"context", "actions", "id", "slots"}
     assert description["security"] == [{"token": []}]
 
 
@@ -196,3 +196,21 @@ def test_a_request_twice_in_one_list_is_decided_once():
         app, request = make_app(ledger), REQUEST | {"id": "k"}
         status, answers = call(app, "/decide", [request, REQUEST, request])
         assert (status, answers[2], len(ledger)) == (200, answers[0], 2)
+
+
+def test_slates_and_single_actions_are_served_side_by_side(ledger):
+    app, slate = make_app(ledger), REQUEST | {"slots": 2, "id": "slate"}
+
+    async def both():
+        return await asyncio.gather(*(send(app, "/decide", body) for body in (slate, REQUEST)))
+
+    (_, answer), (_, single) = asyncio.run(both())
+    assert (sorted(answer["action"]), answer["propensity"][1]) == (["app", "video"], 1)
+    assert single["action"] in REQUEST["actions"]
+    assert call(app, "/decide", slate) == (200, answer)
+    assert call(app, "/decide", slate | {"slots": 1})[0] == 409
+    for wrong in (REQUEST | {"slots": 3}, [REQUEST, REQUEST | {"slots": 2}]):
+        assert call(app, "/decide", wrong)[0] == 422
+    reward = {"id": "slate", "reward": 1}
+    assert call(app, "/reward", reward)[0] == 422
+    assert call(app, "/reward", reward | {"place": 1})[1] == {"id": "slate", "counted": True}

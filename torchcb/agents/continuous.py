@@ -18,7 +18,7 @@ TOKENS = token("\0point", ""), number_token("\0point.1"), number_token("\0point.
 def offering_cells(context: Context, cells: int, interval: Interval) -> Context:
     """The same rounds, with the middles of so many equal cells as their actions."""
     middles = point_in_cell(torch.arange(cells, device=context.device), 0.5, cells, interval)
-    return _offering(context, middles.unsqueeze(0), interval)
+    return offering_points(context, middles.unsqueeze(0), interval)
 
 
 def played_within(
@@ -40,14 +40,14 @@ def as_played(decision: Decision, interval: Interval) -> tuple[Decision, Range]:
     check_shape("action", point, (len(decision.context),))
     if not point.is_floating_point():
         raise ValueError(f"action: expected numbers from {low:g} to {high:g}, got indices")
-    context = _offering(decision.context, point.double().unsqueeze(1), interval)
+    context = offering_points(decision.context, point.double().unsqueeze(1), interval)
     certain = torch.ones_like(point, dtype=torch.float64)
     played = Decision(context, torch.zeros_like(context.round), certain, certain.unsqueeze(1))
     return played, ("action", point, low, high, f"numbers from {low:g} to {high:g}")
 
 
-def _offering(context: Context, points: Tensor, interval: Interval) -> Context:
-    """`points` is (B, K), or (1, K) for all the rounds."""
+def offering_points(context: Context, points: Tensor, interval: Interval) -> Context:
+    """The same rounds with (B, K) points as their actions, or (1, K) for them all."""
     features = legendre_features(points, interval)
     parts = {"action_features": features}
     if context.tokens is not None:

@@ -147,7 +147,9 @@ class SquareCB(OptimisticAgent):
         rows = place, reward, pick(predictions, decision.action)
         counted = self.examination.counted(*rows, decision.extras)
         stream = generator(self.seed, "examined", self.learned)
-        kept, reward = as_if_examined(counted, *rows, uniform_draws(len(place), stream, self.device))
+        kept, reward = as_if_examined(
+            counted, *rows, uniform_draws(len(place), stream, self.device)
+        )
         if kept.any():
             self._update(decision if kept.all() else decision[kept], reward[kept])
         self.examination.commit(counted)

@@ -89,6 +89,9 @@ def make_parser() -> ArgumentParser:
     add("--time", metavar="COLUMN", help="when each row happened, or none; by default, found")
     add("--cluster", metavar="COLUMN", help="equal for rows that are not independent, as a user's")
     add("--pdrop", metavar="COLUMN", help="the probability that a row like this was dropped")
+    add("--position", metavar="COLUMN", help="with a row for each place of a slate, that place")
+    add("--slate", metavar="COLUMN", help="its slate, if propensities are given the earlier places")
+    add("--interval", nargs=2, type=float, metavar=("LOW", "HIGH"), help="for continuous actions")
     add("--probs", metavar="PATTERN", help="the logger's probability of every action")
     add("--mask", metavar="PATTERN", help="1 where an action was allowed")
     for name, purpose in (
@@ -140,7 +143,17 @@ def read_agent(options: Namespace) -> Agent | None:
 def read_log(options: Namespace, agent: Any) -> Log:
     """The log, with no more of its columns than the evaluation needs."""
     columns = ("action", "reward", "propensity", "probs", "mask", "features", "drop", "categorical")
-    others = ("keep", "cluster", "time", "group", "pdrop", "encoder")
+    others = (
+        "keep",
+        "cluster",
+        "time",
+        "group",
+        "pdrop",
+        "encoder",
+        "position",
+        "slate",
+        "interval",
+    )
     given = {name: getattr(options, name) for name in (*columns, *others)}
     given["kinds"] = read_kinds(options.kinds) or None
     parts = {name: value for name, value in given.items() if value is not None}

@@ -213,6 +213,8 @@ def parse(entry: Options) -> Namespace:
     for name, value in sorted(entry.items(), key=lambda option: "." in option[0]):
         if name in COLUMN_LISTS and isinstance(value, list):
             arguments += [f"--{name}", *map(as_text, value)]
+        elif name == "continuous":
+            arguments += ["--continuous"] * bool(value)
         else:
             arguments.append(f"--{name}={as_text(value)}")
     return train.parse(arguments)[0]

@@ -75,7 +75,9 @@ def reordered(answers: np.ndarray, names: list[str], order: list[str]) -> np.nda
 def amounts(labels: Any) -> np.ndarray:
     """(n, 1) labels that are numbers, and not all the same."""
     column = labels if isinstance(labels, Column) else parse("labels", as_array(labels))
-    cells = column.values if column.categories is None else np.array(column.categories)[column.values]
+    cells = (
+        column.values if column.categories is None else np.array(column.categories)[column.values]
+    )
     values = as_numbers(column.name, cells)
     if not len(values) or values.min() == values.max():
         raise ValueError(f"column {column.name!r}: expected numbers that differ, for continuous")

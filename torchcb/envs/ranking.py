@@ -25,7 +25,12 @@ class Ranking(GaussianContexts):
     slots: int
 
     def __init__(
-        self, features: int = 4, actions: int = 10, slots: int = 3, decay: float = 0.5, seed: int = 0
+        self,
+        features: int = 4,
+        actions: int = 10,
+        slots: int = 3,
+        decay: float = 0.5,
+        seed: int = 0,
     ) -> None:
         self.slots = check_count("slots", slots)
         super().__init__(features, check_count("actions", actions, slots), seed, (0, 1))

@@ -13,6 +13,8 @@ from torchcb.agents import Agent, uniform
 from torchcb.core import pick, seeded
 from torchcb.core.checks import as_tensor, check_finite, check_rows, check_shape
 from torchcb.functional import with_epsilon
+from torchcb.logs import slates
+from torchcb.logs.continuous import check_interval, in_cells
 from torchcb.logs.dropped import shares_of
 from torchcb.logs.fields import as_choices, numbered, rename
 from torchcb.logs.learning import CrossFit, Progressive, context_for, widened
@@ -62,21 +64,27 @@ def weigh(
     """The arguments are those of `evaluate`."""
     if log.propensity is None:
         raise ValueError("log: expected propensities, which evaluation needs, got none")
-    if not (model is None or model is False or callable(model)):
+    if progressive and (log.interval or log.position is not None):
+        raise ValueError("progressive: it cannot judge slates or an interval; use log.split()")
+    if not (model is None or model is False or callable(model) or log.interval):
         log = copy.copy(log)  # as a part of the log, its columns follow their actions
         log.model = _matrix("model", model, log)
         model = None
     if isinstance(target, Agent):
+        check_interval(target, log)
         log = log.under(target.schema)
         if not held_out:
             refuse_learned_rows(target, log)
+    log, above = in_cells(log, target) if log.interval else log, slates.rows_above(log)
     if progressive:
         log = log.in_time_order()
         policy = _of_agent(Progressive(target, log))
+    elif log.position is not None:
+        policy = _slate_policy(log, above, log.target if target is None else target, seed)
     else:
         policy = _policy(log, log.target if target is None else target)
     oracle = _model(log, log.model if model is None else model, seed)
-    weight, unsupported = torch.empty_like(log.reward), 0.0
+    weight, lost = torch.empty_like(log.reward), torch.zeros_like(log.reward)
     predicted, direct = (torch.empty_like(weight) if oracle else None for _ in range(2))
     never = torch.bincount(log.action, minlength=len(log.action_names)) == 0
     least, most = math.inf, -math.inf
@@ -95,22 +103,31 @@ def weigh(
             total = probs @ ones
         weight[rows] = pick(probs, part.action) / total / torch.as_tensor(part.propensity)
         if (barred := _barred(part, never)) is not None:
-            lost = (probs * barred) @ ones / total
-            unsupported += (lost if share is None else lost * share[rows]).sum().item()
+            lost[rows] = (probs * barred) @ ones / total
         if oracle and predicted is not None and direct is not None:
             means = oracle(rows, part).double()
             least, most = min(least, means.min().item()), max(most, means.max().item())
             predicted[rows], direct[rows] = pick(means, part.action), (probs * means) @ ones / total
     if direct is not None:
         check_finite("model", direct)
-    unsupported /= len(log)
+    if above is not None:
+        reach = slates.reach(weight, above, torch.as_tensor(log.position))
+        weight, lost, direct = (
+            weight * reach,
+            lost * reach,
+            None if direct is None else direct * reach,
+        )
+    unsupported = min((lost if share is None else lost * share).mean().item(), 1.0)
     names, candidates = ([], len(never)) if log.has_candidates else (log.action_names, None)
+    names = ["{:g} to {:g}".format(*log.interval)] if log.interval else names
     parts = weight, log.reward, predicted, direct, (least, most), unsupported
     return Weighed(*parts, names, log.cluster, share, candidates)
 
 
 def _barred(log: Log, never: Tensor) -> Tensor | None:
     """(B, K) or (K,) True for the actions that the logger could not play, if there are any."""
+    if log.interval:
+        return None
     if log.probs is not None:
         return log.probs == 0
     by_place = log.has_candidates or log.action_features is not None
@@ -145,6 +162,21 @@ def _policy(log: Log, target: Any) -> Source:
             names = numbered(len(names))
         return _certain(torch.from_numpy(rename(chosen, names)), len(names))
     return _given("target", target, log)
+
+
+def _slate_policy(log: Log, above: Tensor | None, target: Any, seed: int) -> Source:
+    if isinstance(target, Agent):
+        return slates.slate_policy(
+            log, above, lambda part: slates.place_rule(target, context_for(target, part)), seed
+        )
+    if isinstance(target, str) and target == "uniform":
+        return slates.slate_policy(log, above, None, seed)
+    given = _policy(log, target)
+    if above is None:
+        return given
+    return lambda rows, part: slates.among_left(
+        given(rows, part), slates.actions_left(log, above, rows)
+    )
 
 
 def _of_agent(probs: Callable[[Log], Tensor]) -> Source:

@@ -10,9 +10,10 @@ from itertools import islice
 import torch
 from torch import Tensor
 
-from torchcb.agents import Agent
+from torchcb.agents import Agent, SquareCB
 from torchcb.core import Context, Decision, Requests, Spec, generator, pick, seeded
 from torchcb.core.inputs import count_actions
+from torchcb.logs.continuous import check_interval
 from torchcb.logs.dropped import shares_of
 from torchcb.logs.log import Log
 from torchcb.logs.report import left_out
@@ -36,6 +37,9 @@ def warm_start(agent: Agent, log: Log) -> None:
     """
     if not isinstance(agent, Agent):
         raise ValueError(f"agent: expected a torchcb.Agent, got {type(agent).__name__}")
+    check_interval(agent, log)
+    if log.position is not None and not isinstance(agent, SquareCB):
+        raise ValueError(f"log: {type(agent).__name__} cannot learn from slates; use SquareCB")
     log, unlabelled = log.under(agent.schema).in_time_order(), log.unlabelled
     if hasattr(agent, "warm_start"):
         agent.warm_start(log.context)  # type: ignore[operator]
@@ -98,7 +102,9 @@ def context_for(agent: Agent, log: Log) -> Context:
     context, names = log.context, log.action_names
     if log.contexts.raw and agent.schema and agent.schema.actions and agent.schema.actions != names:
         context.requests = Requests([{}] * len(log), [list(names)] * len(log))
-    if len(context.tensors()) == 1:  # nothing else says how many rounds there are
+    if log.interval and context.x is None and context.tokens is None:
+        context.x = log.reward.new_zeros(len(log), 0)
+    elif len(context.tensors()) == 1:  # nothing else says how many rounds there are
         context.mask = log.action.new_ones(len(log), len(names), dtype=torch.bool)
     return context
 
@@ -116,7 +122,8 @@ def _as_decision(log: Log, context: Context, rounds: Tensor) -> Decision:
     propensity = torch.ones_like(log.reward) if log.propensity is None else log.propensity
     unknown = log.reward.new_tensor(torch.nan).expand(len(log), count)
     probs = unknown if log.probs is None else log.probs[:, :count]
-    return Decision(context, log.action, propensity, probs)
+    extras = {} if log.position is None else {"place": log.position}
+    return Decision(context, log.action, propensity, probs, extras)
 
 
 class Progressive:

@@ -29,8 +29,10 @@ from torchcb.logs import formats, views
 from torchcb.logs.actions import read_actions
 from torchcb.logs.clusters import as_clusters
 from torchcb.logs.contexts import Contexts, Fitting
+from torchcb.logs.continuous import as_points
 from torchcb.logs.dropped import copies_of
 from torchcb.logs.fields import MATRICES, action_column, as_choices, rename
+from torchcb.logs.slates import as_positions
 from torchcb.logs.times import as_times
 from torchcb.logs.views import changed, parts_of
 
@@ -40,7 +42,7 @@ TILE = 2**19
 ROW_TOKENS, ACTION_TOKENS = 256, 32
 #: The parts that have one number for each row.
 VECTORS: tuple[str, ...] = ("action", "chosen", "reward", "propensity", "time", "settled")
-VECTORS += ("cluster", "pdrop", "copies")
+VECTORS += ("cluster", "pdrop", "copies", "position", "slate")
 
 
 class Log:
@@ -77,10 +79,16 @@ class Log:
         settled: (n,) when the logger learned each reward, on the scale of `time`. Progressive
             evaluation learns none sooner. A ledger's log has them.
         unlabelled: How many events were left out of the log for want of a reward.
+        position: (n,) each row's place in its slate, from 0, or from 1 if none is 0. A propensity
+            is then the action's overall probability in that place.
+        slate: With `position`, (n,) values that are equal within a slate. A propensity is then the
+            place's probability given the places before it. Slates are the default clusters.
+        interval: The lowest and highest action, where that is a number. Propensities are densities.
 
     Attributes:
         action: (n,) indices into `action_names`. Where each request has its own actions, those
-            names are "0", "1" and so on, for the places in its list.
+            names are "0", "1" and so on, for the places in its list. With an `interval`, the
+            numbers that were played.
         chosen: (n,) such indices, in place of `target`, if that came as actions.
         copies: With `pdrop`, (n,) how many times a learner is shown each row.
         digest: For a ledger's log of encoded rows, that of the schema which encoded them.
@@ -110,6 +118,9 @@ class Log:
         pdrop: Any = None,
         settled: Any = None,
         unlabelled: int = 0,
+        position: Any = None,
+        slate: Any = None,
+        interval: tuple[float, float] | None = None,
     ) -> None:
         self.reward = as_tensor("reward", reward, "cpu").double()
         check_shape("reward", self.reward, ("n",))
@@ -117,6 +128,21 @@ class Log:
         if not len(self):
             raise ValueError("log: expected at least one row, got none")
         self.unlabelled = check_count("unlabelled", unlabelled, minimum=0)
+        self.interval = Spec(0, None, interval=interval).interval
+        self.position = as_positions(position, len(self))
+        self.slate = as_clusters(slate, {}, len(self))
+        if slate is not None and (position is None or pdrop is not None):
+            raise ValueError("slate: expected position beside it, and no pdrop")
+        if self.interval:
+            others = {"target": target, "model": model, "probs": probs, "mask": mask}
+            others |= {"action_features": action_features, "actions": actions, "position": position}
+            if given := [name for name, part in others.items() if part is not None]:
+                raise ValueError(f"{given[0]}: expected none in a log with an interval of actions")
+            points, action, actions = (
+                as_points(action, self.interval, len(self)),
+                [0] * len(self),
+                1,
+            )
         self.propensity = self._part("propensity", propensity)
         self.pdrop = self._part("pdrop", pdrop)
         self.copies = None if self.pdrop is None else copies_of(self.pdrop)
@@ -138,12 +164,14 @@ class Log:
         self.action_names, self.action = read_actions(
             played, actions, parts_of(self, MATRICES), self.propensity, len(self)
         )
+        if self.interval:
+            self.action_names, self.action = [], points
         self.action_column = played.name
         self._check_play()
         self.chosen = torch.from_numpy(rename(chosen, self.action_names)) if chosen else None
 
         columns = contexts.columns([name for name in (cluster, time) if isinstance(name, str)])
-        self.cluster = as_clusters(cluster, columns, len(self))
+        self.cluster = self.slate if cluster is None else as_clusters(cluster, columns, len(self))
         times = as_times(time, columns if isinstance(time, str) else contexts.table)
         self.time, self._time_doubt = self._part("time", times.values), times.doubt
         self.settled = self._part("settled", settled)
@@ -202,7 +230,20 @@ class Log:
 
     @classmethod
     def from_decision(cls, decision: Decision, reward: Any, **options: Any) -> Self:
-        """The log of what `Agent.act` returned, and of its rewards."""
+        """The log of what `Agent.act` returned, and of its rewards.
+
+        A slate has a row for each place, and one that was not seen earns 0. For continuous actions,
+        pass the `interval`.
+        """
+        if slots := decision.slots:
+            check_shape(
+                "reward", reward := as_tensor("reward", reward, "cpu"), (len(decision), slots)
+            )
+            reward, decision = reward.where(~reward.isnan(), 0).flatten(), decision.places()
+            slate = torch.arange(len(decision), device="cpu") // slots
+            options = {"position": decision.extras["place"], "slate": slate} | options
+        if (continuous := decision.action.is_floating_point()) and not options.get("interval"):
+            raise ValueError("interval: expected the agent's, as interval=agent.spec.interval")
         context = decision.context
         if context.choices is not None:
             raise ValueError("decision: a log cannot hold a product context")
@@ -211,7 +252,10 @@ class Log:
                 "decision: its rows became tokens and were not kept; pass actions to act, or log "
                 "the rows yourself with Log(rows, decision.names, reward, decision.propensity)"
             )
-        parts: dict[str, Any] = {"mask": context.mask, "probs": decision.probs}
+        parts: dict[str, Any] = {
+            "mask": context.mask,
+            "probs": None if continuous else decision.probs,
+        }
         if context.requests is None:
             parts["action_features"] = context.action_features
         features = context.x if context.requests is None else context.requests
@@ -277,20 +321,31 @@ class Log:
         return changed(self, cluster=as_clusters(cluster, columns, len(self)))
 
     def split(self, share: float = 0.5) -> tuple[Self, Self]:
-        """The earliest `share` of the rows, and the rest."""
+        """The earliest `share` of the rows, and the rest. No slate is divided."""
         cut = round(check_number("share", share, high=1) * len(self))
         if not 0 < cut < len(self):
             raise ValueError(
                 f"share: expected some of {counted(len(self), 'row')} on each side, got {share}"
             )
         ordered = self.in_time_order()
-        return ordered[:cut], ordered[cut:]
+        if ordered.slate is None:
+            return ordered[:cut], ordered[cut:]
+        if (early := torch.isin(ordered.slate, ordered.slate[:cut])).all():
+            raise ValueError(f"share: expected some whole slates on each side, got {share}")
+        return ordered[early], ordered[~early]
 
     def tiles(self) -> Iterator[tuple[slice, Self]]:
         """The rows, in pieces that are small enough to encode."""
         spec, count = self.spec, len(self.action_names)
         tokens = spec.tokens * (ROW_TOKENS + ACTION_TOKENS * count)
-        size = max(1, TILE // (replace(spec, actions=count, tokens=False).round_size + tokens))
+        size = max(
+            1,
+            TILE
+            // (
+                replace(spec, actions=count or None, tokens=False, interval=None).round_size
+                + tokens
+            ),
+        )
         for start in range(0, len(self), size):
             yield (rows := slice(start, start + size)), self[rows]
 
@@ -315,7 +370,9 @@ class Log:
         if axes and part.ndim == axes:
             part = part.expand(len(self), *part.shape)
         check_shape(name, part, (len(self), "K", "d'")[: axes + 1])
-        if name == "propensity":
+        if name == "propensity" and self.interval:
+            check_rows(name, part, part >= 1e-100, "a density above 0")
+        elif name == "propensity":
             least = torch.finfo(torch.float32).tiny
             check_range(name, part.double(), least, 1, "above 0 and at most 1")
         return part if axes else part.double()

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from torchcb.agents import Agent
+from torchcb.agents.continuous import offering_points
 from torchcb.agents.sketch import (
     CONTEXT_MASK,
     RowSketch,
@@ -56,6 +57,8 @@ def _has_learned(sketch: RowSketch, log: Log) -> bool:
         rows = torch.arange(len(log), device="cpu")[orders[-1]]
         orders.insert(0, rows.repeat_interleave(log.copies[rows]))
     propensity, contexts = torch.as_tensor(log.propensity), keys & CONTEXT_MASK
+    if log.interval:  # a density does not bound the chance of a match
+        propensity = torch.ones_like(propensity)
     if log.pdrop is not None:  # among the rows that were kept, an action has other chances
         propensity = (propensity / shares_of(log.pdrop)).clamp(max=1)
     groups, last = [contexts] if log.cluster is None else [contexts, log.cluster], orders[-1]
@@ -192,7 +195,13 @@ def matching_counts(sample: Tensor, keys: Tensor) -> float:
 def _hashes(log: Log) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
     """The exact and the rough hashes of each tile, and what its actions are known by."""
     for _, part in log.tiles():
-        rows = as_batch(part.context, part.action, part.reward)
+        context, action = part.context, part.action
+        if part.interval:
+            context, action = (
+                offering_points(context, action[:, None], part.interval),
+                context.round * 0,
+            )
+        rows = as_batch(context, action, part.reward)
         yield hash_rows(*rows), hash_roughly(*rows), rows[2]
 
 

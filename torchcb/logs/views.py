@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from torchcb.agents.continuous import offering_cells
 from torchcb.core import Context, Requests, Spec
 from torchcb.core.tensor_dict import is_structured, numbers_in
 from torchcb.data import Schema, parse
@@ -103,6 +104,10 @@ def readings(log: AnyLog) -> Iterator[AnyLog]:
 
 def spec_of(log: "Log") -> Spec:
     schema, x = log.schema, log.contexts.x
+    if log.interval:
+        size = (schema.size if schema else 0,) if x is None else tuple(x.shape[1:])
+        tokens = bool(schema and schema.tokens)
+        return Spec(size if size[1:] else size[0], None, tokens=tokens, interval=log.interval)
     if schema and (schema.tokens or schema.candidates):
         return schema.spec()
     if is_structured(x) or is_structured(log.action_features):
@@ -131,6 +136,11 @@ def requests_of(log: "Log") -> Requests:
 
 
 def context_of(log: "Log") -> Context:
+    context, cells = _rows_of(log), len(log.action_names)
+    return offering_cells(context, cells, log.interval) if log.interval and cells else context
+
+
+def _rows_of(log: "Log") -> Context:
     contexts, schema, rounds = log.contexts, log.schema, torch.arange(len(log), device="cpu")
     if schema and contexts.by_request:
         context = schema.context(requests := log.requests)

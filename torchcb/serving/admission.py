@@ -31,6 +31,8 @@ def check_successor(old: Agent, new: Agent, pending: list[Batch], reward: float)
             f"agent: the pending decisions were encoded with another schema; {advice}, or train "
             "it on a Log or Table made with schema=ledger.agent.schema"
         )
+    if pending and (old.spec and old.spec.interval) != (new.spec and new.spec.interval):
+        raise ValueError(f"agent: the pending decisions are from another interval; {advice}")
     try:
         trial = copy.deepcopy(new) if pending else new
         for batch in pending:

@@ -12,11 +12,14 @@ from torchcb.serving.store import Store
 
 
 class Answer(NamedTuple):
-    """A decision's id, the name of its action, and the probability with which that was drawn."""
+    """A decision's id, the name of its action, and the probability with which that was drawn.
+
+    A slate has a list of each.
+    """
 
     id: str
-    action: str | int
-    propensity: float
+    action: str | int | list[str | int]
+    propensity: float | list[float]
 
 
 class Retries:
@@ -27,7 +30,9 @@ class Retries:
         new: The places of the new ones. Of several with one id, only the first is new.
     """
 
-    def __init__(self, store: Store, requests: Requests, ids: Sequence[str | None]) -> None:
+    def __init__(
+        self, store: Store, requests: Requests, ids: Sequence[str | None], slots: int | None
+    ) -> None:
         self.store, self.digests = store, {}
         self.answers: list[Answer | None] = [None] * len(ids)
         self.repeats: dict[int, int] = {}
@@ -35,7 +40,8 @@ class Retries:
         for place, id in enumerate(ids):
             if id is None:
                 continue
-            self.digests[place] = digest = _digest(requests.rows[place], requests.actions[place])
+            digest = _digest(requests.rows[place], requests.actions[place], slots)
+            self.digests[place] = digest
             first, known = firsts.setdefault(id, place), store.answer(id)
             if digest != (known[0] if known else self.digests[first]):
                 raise Conflict(f"id: {id!r:.80} was used for another context or other actions")
@@ -59,7 +65,7 @@ class Retries:
             self.store.add_answers(own, most)
 
 
-def _digest(row: object, offer: object) -> bytes:
+def _digest(row: object, offer: object, slots: int | None) -> bytes:
     request = row, None if isinstance(offer, DefaultOffer) else offer
-    text = json.dumps(request, sort_keys=True, check_circular=False)
+    text = json.dumps((*request, slots) if slots else request, sort_keys=True, check_circular=False)
     return hashlib.blake2b(text.encode(), digest_size=12).digest()

@@ -4,6 +4,7 @@ import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import takewhile
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -15,6 +16,7 @@ from torchcb.data import Column, Schema, find, parse
 from torchcb.data.schema import as_numbers
 from torchcb.serving.jsons import from_json, to_json
 from torchcb.serving.pending import EXTRA, Batch, from_columns, pack, to_columns
+from torchcb.serving.slates import slate_of
 
 #: Every line has this key, whose value is the format's version: 1 for tensors, 2 for raw requests.
 MARK, FORMAT, NAMED_FORMAT = "torchcb_log", 1, 2
@@ -22,7 +24,8 @@ MARK, FORMAT, NAMED_FORMAT = "torchcb_log", 1, 2
 DIGEST = "torchcb_schema"
 #: When the agent learned the line, on the clock of its "time". Older lines do not say.
 SETTLED = "settled"
-NOT_COLUMNS = ("id", "time", SETTLED, "reward", MARK, DIGEST, "name", "context", "actions")
+NOT_COLUMNS = {"id", "time", SETTLED, "reward", MARK, DIGEST, "name", "context", "actions"}
+NOT_COLUMNS |= {"slate", "interval"}
 BINARY = getattr(os, "O_BINARY", 0)  # Windows alone has it
 
 
@@ -32,12 +35,14 @@ def lines(
     decision: Decision,
     reward: Tensor,
     schema: Schema | None,
+    interval: tuple[float, float] | None = None,
 ) -> bytes:
     tensors = {"reward": reward} | to_columns(decision)
     columns = {"id": ids, **times, MARK: [FORMAT] * len(ids)}
     columns[DIGEST] = [schema.digest if schema else ""] * len(ids)
     columns |= {name: part.tolist() for name, part in tensors.items() if not name.startswith(EXTRA)}
-    return _as_lines(columns)
+    columns |= {"interval": [interval] * len(ids)} if interval else {}
+    return _as_lines(columns | _places(ids, decision))
 
 
 def named_lines(
@@ -59,11 +64,17 @@ def named_lines(
         "propensity": decision.propensity.tolist(),
         "probs": [probs[:k] for probs, k in zip(decision.probs.tolist(), counts, strict=True)],
     }
-    heads = _as_lines(columns).splitlines()
+    heads = _as_lines(columns | _places(ids, decision)).splitlines()
     return b"".join(
         b'%s,"context":%s,"actions":%s}\n' % (head[:-1], row, offer)
         for head, row, offer in zip(heads, rows, offers, strict=True)
     )
+
+
+def _places(ids: Sequence[str], decision: Decision) -> dict[str, Any]:
+    if (place := decision.extras.get("place")) is None:
+        return {}
+    return {"slate": list(map(slate_of, ids)), "position": place.tolist()}
 
 
 def _as_lines(columns: Mapping[str, Sequence[object]]) -> bytes:
@@ -79,6 +90,8 @@ def parse_line(line: bytes, round: int) -> tuple[Batch, int | None]:
     if fields.get(MARK) == NAMED_FORMAT:
         requests = Requests.of(fields["context"], fields["actions"])
     values = {"round": round} | {n: value for n, value in fields.items() if n not in NOT_COLUMNS}
+    if "position" in values:
+        values[EXTRA + "place"] = values.pop("position")
     columns = {name: torch.from_numpy(np.array([value])) for name, value in values.items()}
     layout, records = pack(from_columns(columns, requests))
     batch = Batch(layout, [fields["id"]], [fields["time"]], records, [fields["reward"]])

@@ -8,13 +8,13 @@ from os import PathLike
 from pathlib import Path
 from typing import Any, Self
 
-import torch
 from torch import nn
 
 from torchcb.agents import Agent
 from torchcb.core import Context, Decision, Requests
-from torchcb.core.checks import as_tensor, check_finite, check_range, check_shape
+from torchcb.core.checks import check_count, check_finite, check_number, check_range
 from torchcb.core.memory import check_memory
+from torchcb.core.requests import MAX_ACTIONS
 from torchcb.core.state import check_savable
 from torchcb.serving.admission import check_agent, check_successor, check_teachable, rehearse
 from torchcb.serving.answers import Answer, Retries
@@ -34,6 +34,7 @@ from torchcb.serving.peers import Peer
 from torchcb.serving.pending import Batch, pack
 from torchcb.serving.recovery import resume
 from torchcb.serving.replay import Replay
+from torchcb.serving.slates import by_place, check_kinds, place_ids
 from torchcb.serving.store import State
 from torchcb.serving.upkeep import Upkeep
 
@@ -199,6 +200,7 @@ class Ledger(Upkeep):
         choices: Any = None,
         *,
         actions: Any = None,
+        slots: int | None = None,
         now: float | None = None,
         ids: Any = None,
     ) -> tuple[list[str], Decision]:
@@ -213,13 +215,19 @@ class Ledger(Upkeep):
                 x = offering_all(x, self.agent.schema)
             context = self.agent.as_context(x, action_features, mask, choices, actions=actions)
             given = None if ids is None else as_ids(ids)
-            made = self._decide(context, one_each("ids", given, len(context)), now)
+            made = self._decide(context, one_each("ids", given, len(context)), now, slots)
         if self.dashboard:
             self.dashboard.timings.append(time.perf_counter() - start)
         return made
 
     def decide(
-        self, rows: Any, actions: Any = None, *, now: float | None = None, ids: Any = None
+        self,
+        rows: Any,
+        actions: Any = None,
+        *,
+        slots: int | None = None,
+        now: float | None = None,
+        ids: Any = None,
     ) -> list[Answer]:
         """As `act` for raw rows, but safe to retry. Returns each one's id, action and propensity.
 
@@ -231,7 +239,7 @@ class Ledger(Upkeep):
                 given = offering_all(rows, self.agent.schema) if actions is None else rows
                 requests = given if isinstance(given, Requests) else Requests.of(given, actions)
                 ids = one_each("ids", ids, len(requests))
-            retries = Retries(self._store, requests, ids)
+            retries = Retries(self._store, requests, ids, slots)
 
             def remember(ids: list[str], decision: Decision) -> None:
                 answers = map(Answer, ids, decision.names, decision.propensity.tolist())
@@ -239,20 +247,28 @@ class Ledger(Upkeep):
 
             if new := retries.new:
                 requests = requests if len(new) == len(requests) else requests[new]
-                self._decide(requests, [ids[place] for place in new], now, remember)
+                self._decide(requests, [ids[place] for place in new], now, slots, remember)
         return list(filter(None, retries.answers))
 
     def reward(
-        self, ids: Any, reward: Any, *, now: float | None = None, event: Any = None
+        self,
+        ids: Any,
+        reward: Any,
+        *,
+        now: float | None = None,
+        event: Any = None,
+        place: int | None = None,
     ) -> list[bool]:
         """Take the reward of one id, or of each of many. Returns whether each one counts.
 
         A reward counts only before its decision's window closes. Those of different events add
         up, such as a "click" and a "purchase", and a repeat of an event does not count. `event` is
         one name, or one for each id. No name is an event too.
+
+        For slates, give the `place` that the rewards are for; or a reward for each place, with NaN
+        or None where there is none yet. The answer then has an entry for each reward given.
         """
-        ids, rewards = as_ids(ids), torch.atleast_1d(as_tensor("reward", reward, "cpu").double())
-        check_shape("reward", rewards, (len(ids),))
+        ids, rewards = by_place(as_ids(ids), reward, place)
         check_finite("reward", rewards)
         event = [event] * len(ids) if isinstance(event, str) else event
         events = one_each("event", event, len(ids))
@@ -267,6 +283,7 @@ class Ledger(Upkeep):
                 paid = zip(ids, rewards.tolist(), events, strict=True)
                 counted = [store.reward(*each, closed) for each in paid]
                 ignored = [id for id, counts in zip(ids, counted, strict=True) if not counts]
+                check_kinds(ignored, store)
                 state.clock = clock
                 state.ignored += len(ignored)
                 state.late += sum(not store.is_open(id, closed) for id in ignored)
@@ -341,12 +358,17 @@ class Ledger(Upkeep):
         context: Context | Requests,
         given: Sequence[str | None],
         now: float | None,
+        slots: int | None,
         within_commit: Callable[[list[str], Decision], None] | None = None,
     ) -> tuple[list[str], Decision]:
-        size, store = len(context), self._store
+        store = self._store
         with blaming_request():
-            check_unused([id for id in given if id is not None], store)
-        fresh = new_ids(store.state.decisions, size)
+            check_number(
+                "slots", 1 if slots is None else check_count("slots", slots), 1, MAX_ACTIONS
+            )
+            own = [id for id in given if id is not None]
+            check_unused(own + place_ids(own, slots) if slots else own, store)
+        fresh, size = new_ids(store.state.decisions, len(context)), len(context) * (slots or 1)
         ids = [new if id is None else id for id, new in zip(given, fresh, strict=True)]
         if self.folder and not store.state.decisions:
             rehearse(self.agent, context, self.default)
@@ -360,19 +382,22 @@ class Ledger(Upkeep):
                 f"{len(self):,} and {size:,} more; raise it, or shorten the window"
             )
         with blaming_request():
-            decision = explored(self.agent.act(context), self.explore, self.agent.seed)
-        layout, records = pack(decision)
+            decision = self.agent.act(context, **{"slots": slots} if slots else {})
+            decision = explored(decision, self.explore, self.agent)
+        layout, records = pack(places := decision.places())
         if self.folder is None:
             count, advice = len(self) + size, "shorten the window, or give the ledger a folder"
             needed = count * (sum(map(len, records)) // size + OVERHEAD)
             check_memory("ledger", f"{count:,} pending decisions", needed, advice)
         with store.transaction() as state:
             state.clock = clock
-            store.add(Batch(layout, ids, [clock.time] * size, records, [None] * size))
+            store.add(
+                Batch(layout, place_ids(ids, slots), [clock.time] * size, records, [None] * size)
+            )
             store.record(layout, records)
             if within_commit:
                 within_commit(ids, decision)
-        self._replay.acted(records)
+        self._replay.acted(len(decision), records)
         if self.dashboard:
-            self.dashboard.add_decided(decision, self)
+            self.dashboard.add_decided(places, self)
         return ids, decision

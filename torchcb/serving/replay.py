@@ -21,6 +21,7 @@ from torchcb.oracles.adapter import undone_on_error
 from torchcb.serving import journal, named
 from torchcb.serving.folder import CHECKPOINT, LOG, PREVIOUS, sync_folder
 from torchcb.serving.pending import encoded, unpack
+from torchcb.serving.slates import rounds_of
 from torchcb.serving.store import Event, Store
 from torchcb.storage import saving
 
@@ -73,18 +74,20 @@ class Replay:
                 if event.settled:
                     self._learn(decision, _as_reward(event.settled[2]))
                 else:  # acting moves the agent's streams, and some agents keep what they see
-                    self.agent.act(encoded(decision, self.agent).context)
-                    self._rounds += len(decision)
+                    rounds, slots = rounds_of(decision)
+                    context = encoded(rounds, self.agent).context
+                    self.agent.act(context, **{"slots": slots} if slots else {})
+                    self._rounds += len(rounds)
                 self._follow_growth()
                 self._backlog += len(event.records)
                 self.applied, self.torn = number, False
                 if watch and event.settled and event.settled[0]:
                     watch(decision, _as_reward(event.settled[2]))
 
-    def acted(self, records: list[bytes]) -> None:
+    def acted(self, rounds: int, records: list[bytes]) -> None:
         """Pass over the latest event, whose decisions the agent has just made."""
         self.applied = self.logged = self.store.state.events
-        self._rounds += len(records)
+        self._rounds += rounds
         self._backlog += sum(map(len, records))
         self._follow_growth()
 
@@ -173,7 +176,8 @@ class Replay:
             stored = named.fields(event.layout, event.records)
             text = journal.named_lines(ids, times, decision, _as_reward(rewards), stored)
         else:
-            text = journal.lines(ids, times, decision, _as_reward(rewards), self._schema)
+            interval = self.agent.spec.interval if self.agent.spec else None
+            text = journal.lines(ids, times, decision, _as_reward(rewards), self._schema, interval)
         return journal.write_at(self.folder / LOG, self.log_size, text)
 
     def _learn(self, decision: Decision, reward: Tensor) -> None:

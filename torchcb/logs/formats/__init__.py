@@ -47,7 +47,11 @@ def read_log(
         )
 
     target = None if group else roles.target
-    codes = [name for name in (roles.action, target, roles.cluster, group) if isinstance(name, str)]
+    codes = [
+        name
+        for name in (roles.action, target, roles.cluster, roles.slate, group)
+        if isinstance(name, str)
+    ]
     table = read_file(path, choose, [*codes, *coded(options)], encoding)
     return _read_columns(table, roles, group, options)
 
@@ -70,7 +74,8 @@ def _read_columns(
         return tables.read(table, roles, options)
     _refuse_options(
         "a table of candidates",
-        {"actions": options.get("actions"), "action_features": roles.action_features},
+        {name: options.get(name) for name in ("actions", "interval")}
+        | {role: getattr(roles, role) for role in ("action_features", "position", "slate")},
     )
     return candidates.read(table, find(group, table, "group"), roles, options)
 
@@ -80,7 +85,16 @@ def _read_wabbit(path: Path, encoding: str, format: str, options: dict[str, Any]
     own = {role: name for role, name in own.items() if name != role}
     own |= {
         name: options.pop(name, None)
-        for name in ("group", "probs", "mask", "pdrop", "action_features")
+        for name in (
+            "group",
+            "probs",
+            "mask",
+            "pdrop",
+            "action_features",
+            "position",
+            "slate",
+            "interval",
+        )
     }
     own |= {
         name: options[name] for name in ("target", "model") if isinstance(options.get(name), str)

@@ -1,5 +1,6 @@
 """Find a log's parts among a table's columns."""
 
+import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal, NamedTuple
@@ -39,6 +40,8 @@ class Roles:
     time: str | Literal[False] | None = None
     cluster: Any = None
     pdrop: Any = None
+    position: Any = None
+    slate: Any = None
     target: Any = None
     model: Any = None
     probs: Any = None
@@ -66,7 +69,8 @@ class Roles:
         dropped = _expand_all(self.drop, names, "drop")
         usual: dict[str, Any] = {}
         if journal.MARK in names:
-            usual = {role: role for role in ("time", *MATRICES) if role in names}
+            usual = {role: role for role in ("time", "position", "slate") if role in names}
+            usual |= {role: role for role in MATRICES if role in names and "interval" not in names}
             usual["features"] = [n for n in names if n == "x" or structured.is_tensor(n)]
         given: dict[str, Any] = {
             role: usual.get(role) if v is None else v for role, v in vars(self).items()
@@ -108,7 +112,7 @@ class Roles:
         given = [(role, name) for role, name in vars(self).items() if isinstance(name, str)]
         needed = {found for role, name in given for found in _expand(name, names, role, self.drop)}
         needed |= {journal.MARK, journal.DIGEST, *(self.features or ())}
-        needed |= {journal.SETTLED} if journal.MARK in names else set()
+        needed |= {journal.SETTLED, "interval"} if journal.MARK in names else set()
         return [name for name in names if name in needed]
 
 
@@ -122,7 +126,13 @@ def read(table: dict[str, np.ndarray], roles: Roles, options: dict[str, Any]) ->
     if not len(table[roles.action]):
         raise ValueError("log: expected at least one row, got none")
     times, features, keep, aside = choose_features(table, roles, options)
-    parts = _arguments(table, roles, actions)
+    if encoded and "interval" in table:
+        options = {"interval": tuple(table["interval"][0])} | options
+    if options.get("interval"):
+        parts = {role: getattr(roles, role) for role in MATRICES} | outcomes(table, roles, math.inf)
+        parts["action"] = as_numbers(roles.action, table[roles.action])
+    else:
+        parts = _arguments(table, roles, actions)
     columns = {name: table[name] for name in features}
     dicts = structured.take_dicts(columns) if encoded else {}
     parts["features"] = x = _features(columns, options.get("kinds"), encoded)
@@ -147,18 +157,32 @@ def choose_features(
     return times._replace(columns=()), features, keep, {name: table[name] for name in aside}
 
 
-def outcomes(columns: Mapping[str, np.ndarray], roles: Roles) -> dict[str, Any]:
-    """The rewards, the propensities, the chances of a drop, the settling times and the clusters."""
+def outcomes(columns: Mapping[str, np.ndarray], roles: Roles, most: float = 1) -> dict[str, Any]:
+    """The rewards, the propensities up to `most`, and the other parts with a number a row."""
     parts: dict[str, Any] = {"reward": as_numbers(roles.reward, columns[roles.reward])}
     pdrop = roles.pdrop
     parts["pdrop"] = as_numbers(pdrop, columns[pdrop]) if isinstance(pdrop, str) else pdrop
     if roles.propensity is not None:
         chance = Column(roles.propensity, as_numbers(roles.propensity, columns[roles.propensity]))
-        chance.refuse((chance.values <= 0) | (chance.values > 1), "above 0 and at most 1")
+        chance.refuse(
+            (chance.values <= 0) | (chance.values > most), f"above 0 and at most {most:g}"
+        )
         parts["propensity"] = chance.values
     if (settled := journal.read_settled(columns, roles.time)) is not None:
         parts["settled"] = settled
+    parts |= _places(columns, roles, len(parts["reward"]))
     return parts | {"cluster": as_clusters(roles.cluster, columns, len(parts["reward"]))}
+
+
+def _places(columns: Mapping[str, np.ndarray], roles: Roles, rows: int) -> dict[str, Any]:
+    position, slate = roles.position, roles.slate
+    if journal.MARK in columns and slate == "slate":  # a line of one action is a slate of its own
+        position = [place or 0 for place in columns["position"].tolist()]
+        ids = enumerate(columns["slate"].tolist())
+        slate = [f"#{row}" if id is None else f"={id}." for row, id in ids]
+    elif isinstance(position, str):
+        position = as_numbers(position, columns[position])
+    return {"position": position, "slate": as_clusters(slate, columns, rows)}
 
 
 def _arguments(columns: Mapping[str, np.ndarray], roles: Roles, actions: Any) -> dict[str, Any]:

@@ -22,6 +22,7 @@ from torchcb.serving.server import bodies
 from torchcb.serving.server.batcher import Batcher
 from torchcb.serving.server.guard import Guard
 from torchcb.serving.server.metrics import Metrics, Timed
+from torchcb.serving.slates import place_id
 
 Route = Callable[[Request], Awaitable[Response]]
 REFUSALS: dict[int | str, dict[str, Any]] = {
@@ -58,7 +59,10 @@ def make_app(ledger: Ledger, token: str | None = None) -> ASGIApp:
         """Choose an action for one request, or for each of a list."""
         items, many = bodies.parse(body := await bodies.read(request), kind)
         rounds = [_round(item, ledger) for item in items]
-        return _json(await decisions.submit(rounds, len(body), _shape(rounds, len(body))), many)
+        if len({item.slots for item in items}) > 1:
+            raise HTTPException(422, "slots: expected the same in each item of a list")
+        shape = _shape(rounds, len(body))
+        return _json(await decisions.submit(rounds, len(body), shape, items[0].slots), many)
 
     @app.post("/reward", **_described(bodies.Reward, bodies.Counted))
     async def reward(request: Request) -> Response:
@@ -112,21 +116,23 @@ def _described(given: type[bodies.Body], returned: type[bodies.Body]) -> dict[st
     }
 
 
-def _round(item: bodies.Decide, ledger: Ledger) -> tuple[dict[str, Any], list[Any], str | None]:
-    """The checked row, the actions and the id."""
+def _round(item: bodies.Decide, ledger: Ledger) -> tuple[Any, ...]:
+    """The checked row, the actions, the id and the slots."""
     with blaming_request():
         if item.actions:
             request = Requests.of(item.context, [item.actions])
         else:
             request = with_default_offer(item.context, ledger.agent.schema)
-    return request.rows[0], request.actions[0], None if item.id is None else str(item.id)
+    id = None if item.id is None else str(item.id)
+    return request.rows[0], request.actions[0], id, item.slots
 
 
 def _shape(rounds: list[Any], body: int) -> Shape:
     """Of one HTTP request, which is decided whole and so must fit."""
-    shape = Shape(len(rounds), max(len(offer) for _, offer, _ in rounds), body)
+    places = sum(slots or 1 for *_, slots in rounds)  # each is kept with its request
+    shape = Shape(places, max(len(offer) for _, offer, *_ in rounds), body)
     if not shape.fits():  # the whole body was a quick bound on its largest part
-        parts = (part for row, offer, _ in rounds for part in (row, *offer))
+        parts = (part for row, offer, *_ in rounds for part in (row, *offer))
         shape = shape._replace(size=max(len(to_json(part)) for part in parts))
     if not shape.fits():
         raise HTTPException(
@@ -139,13 +145,15 @@ def _shape(rounds: list[Any], body: int) -> Shape:
 
 
 def _decide(ledger: Ledger, rounds: list[Any]) -> list[dict[str, Any]]:
-    rows, offers, ids = map(list, zip(*rounds, strict=True))
-    return [answer._asdict() for answer in ledger.decide(Requests(rows, offers), ids=ids)]
+    rows, offers, ids, slots = map(list, zip(*rounds, strict=True))
+    answers = ledger.decide(Requests(rows, offers), slots=slots[0], ids=ids)
+    return [answer._asdict() for answer in answers]
 
 
 def _reward(ledger: Ledger, items: list[bodies.Reward]) -> list[dict[str, Any]]:
     ids, events = [str(item.id) for item in items], [item.event for item in items]
-    counted = ledger.reward(ids, [item.reward for item in items], event=events)
+    places = [place_id(id, item.place) for id, item in zip(ids, items, strict=True)]
+    counted = ledger.reward(places, [item.reward for item in items], event=events)
     return [{"id": id, "counted": counts} for id, counts in zip(ids, counted, strict=True)]
 
 

@@ -24,12 +24,14 @@ class Job:
 
     Attributes:
         size: The bytes of its body.
+        kind: Only jobs of one kind share a batch.
         outcome: A result for each item, or why there is none.
     """
 
     items: Sequence[Any]
     size: int
     shape: Shape
+    kind: object
     outcome: "asyncio.Future[list[Any] | Exception]"
 
 
@@ -45,12 +47,16 @@ class Batcher:
         self.items = self.size = self._last = 0
         self._task: asyncio.Task[None] | None = None
 
-    async def submit(self, items: Sequence[Any], size: int, shape: Shape) -> list[Any]:
+    async def submit(
+        self, items: Sequence[Any], size: int, shape: Shape, kind: object = None
+    ) -> list[Any]:
         """The results for these items, which came in a body of `size` bytes."""
         if self.items + len(items) > MAX_WAITING or self.size + size > MAX_WAITING_BYTES:
             message = f"overloaded: {self.items:,} items are waiting; try again"
             raise HTTPException(503, message, {"Retry-After": "1"})
-        self.jobs.append(job := Job(items, size, shape, asyncio.get_running_loop().create_future()))
+        self.jobs.append(
+            job := Job(items, size, shape, kind, asyncio.get_running_loop().create_future())
+        )
         self.items, self.size = self.items + len(items), self.size + size
         self._task = self._task or asyncio.create_task(self._drain())
         if isinstance(outcome := await job.outcome, Exception):
@@ -62,8 +68,10 @@ class Batcher:
         try:
             while self.jobs:
                 await self._linger()
-                jobs = next(fitting(self.jobs, lambda job: job.shape))
-                del self.jobs[: len(jobs)]
+                alike = (job for job in self.jobs if job.kind == self.jobs[0].kind)
+                jobs = next(fitting(alike, lambda job: job.shape))
+                taken = set(map(id, jobs))
+                self.jobs = [job for job in self.jobs if id(job) not in taken]
                 self._last = len(jobs)
                 outcomes = await loop.run_in_executor(self.executor, self._run, jobs)
                 for job, outcome in zip(jobs, outcomes, strict=True):

@@ -10,6 +10,7 @@ from starlette.requests import ClientDisconnect
 
 #: The most bytes in a body, seconds that it may take to arrive, and items in a batch.
 MAX_BYTES, MAX_SECONDS, MAX_ITEMS = 2**20, 10, 1000
+MAX_SLOTS = 100
 
 Name = Annotated[str, Field(min_length=1, max_length=256)]
 Id = Name | Annotated[int, Field(ge=-(2**63), le=2**64)]
@@ -33,6 +34,7 @@ class Decide(Body):
     context: dict[str, Any] = Field({}, examples=[{"user": "u7", "hour": 14}])
     actions: Actions
     id: Id | None = Field(None, description="Your own, so that a retry gets the same answer.")
+    slots: int | None = Field(None, ge=1, le=MAX_SLOTS, description="The places of a slate.")
 
 
 class DecideAmongKnown(Decide):
@@ -43,8 +45,8 @@ class DecideAmongKnown(Decide):
 
 class Decided(Body):
     id: str
-    action: str | int | bool
-    propensity: float
+    action: str | int | bool | list[str | int | bool]
+    propensity: float | list[float]
 
 
 class Reward(Body):
@@ -52,6 +54,7 @@ class Reward(Body):
 
     id: Id
     reward: float = Field(ge=-1e50, le=1e50)
+    place: int | None = Field(None, ge=0, lt=MAX_SLOTS, description="In a slate, counted from 0.")
     event: Name | None = Field(
         None, description="The rewards of different events add up. Each event counts once."
     )

@@ -1,0 +1,49 @@
+"""Slates and continuous actions in a ledger."""
+
+import shutil
+
+import pytest
+import torch
+
+from torchcb import Bandit, Ledger, Log, SquareCB, envs, evaluate
+from torchcb.oracles import Ridge
+
+OFFERS = [["a", "b", "c"], ["d", "b"]]
+ROWS = [{"user": "u1"}, {"user": "u2"}]
+
+
+def test_each_place_has_its_reward_and_its_line(tmp_path, events):
+    with Ledger(Bandit(), 10, tmp_path, dashboard=True) as ledger:
+        ids, decision = ledger.act(ROWS, actions=OFFERS, slots=2, now=0)
+        (alone,), _ = ledger.act(ROWS[0], actions=OFFERS[0], now=0)
+        for id, reward in ((ids[0], 1), (alone, [1, 0]), ([alone], [[1]])):
+            with pytest.raises(ValueError, match="slate"):
+                ledger.reward(id, reward, now=1)
+        assert ledger.reward(ids[0], [None, 2], now=1) == [True]
+        assert ledger.reward(ids, [3, 4], place=1, now=1) == [False, True]
+        ledger.advance(20)
+        assert (ledger.agent.rounds, ledger.agent.learned) == (3, 5)
+    log = Log.from_file(tmp_path / "log.jsonl")
+    assert (log.reward.tolist(), log.position.tolist()) == ([0, 2, 0, 4, 0], [0, 1, 0, 1, 0])
+    assert log.propensity[:4].tolist() == decision.propensity.flatten().tolist()
+    found = evaluate(log, Bandit(), False)
+    assert (found.clusters, found.mean_weight) == (3, pytest.approx(1))
+    assert "examination/place_1" in events(tmp_path)
+
+
+@pytest.mark.parametrize("env", [envs.Ranking(), envs.Pricing()], ids=["slates", "interval"])
+def test_a_crash_loses_nothing_and_exploring_is_in_the_log(env, tmp_path):
+    agent = SquareCB(Ridge(env.spec))
+    with Ledger(agent, 1, tmp_path / "live", explore=0.5, checkpoint_every=600) as ledger:
+        for now in range(5):
+            rounds = env.draw(300 * now, 300 * now + 300)
+            ids, decision = ledger.act(rounds.context.x, slots=env.slots, now=now)
+            assert all(ledger.reward(ids, env.play(rounds, decision.action).reward, now=now))
+        shutil.copytree(tmp_path / "live", tmp_path / "crashed")
+        with Ledger.load(tmp_path / "crashed") as loaded:
+            torch.testing.assert_close(
+                loaded.agent.state_dict(), agent.state_dict(), rtol=0, atol=0
+            )
+    log = Log.from_file(tmp_path / "live" / "log.jsonl")
+    assert (len(log), log.interval) == (1200 * (env.slots or 1), env.spec.interval)
+    assert evaluate(log, "uniform").mean_weight == pytest.approx(1, abs=0.1)
