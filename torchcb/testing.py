@@ -116,8 +116,8 @@ def check_env(build: Callable[[], Environment]) -> None:
     mask, choices = rounds.context.mask, rounds.context.choices
     shape = (size,) if choices is None else choices.shape[:2]
     action = torch.zeros(shape, dtype=torch.int64) if mask is None else mask.int().argmax(1)
-    if env.spec.interval:
-        action = torch.linspace(*env.spec.interval, size, dtype=torch.float64)
+    if interval:
+        action = torch.linspace(interval[0], interval[1], size, dtype=torch.float64)
     elif env.slots:
         allowed = torch.ones_like(rounds.rewards) if mask is None else mask
         action = allowed.int().topk(env.slots).indices

@@ -36,12 +36,13 @@ def test_it_finds_the_best_action_with_cells_that_narrow():
 
 
 def test_a_table_pays_the_distance_to_its_label(tmp_path, stream):
-    x = torch.rand(600, generator=stream).numpy()
+    x, noise = torch.rand(2, 600, generator=stream).numpy()
+    x = x.round()  # so that a model which is linear in x can be right
     users = [f"user{row % 300}" for row in range(600)]
     for name, more in (("plain", {}), ("tokens", {"user": users})):
         kinds = dict.fromkeys(more, "id")
         table = envs.Table(
-            {"x": x, "dose": 10 + 40 * x} | more, "dose", kinds=kinds, continuous=True
+            {"x": x, "dose": 10 + 30 * x + 10 * noise} | more, "dose", kinds=kinds, continuous=True
         )
         assert table.spec.interval == pytest.approx((10, 50), abs=0.5)
         agent = SquareCB((oracles.Hashed if more else oracles.Ridge)(table.spec))
@@ -49,9 +50,9 @@ def test_a_table_pays_the_distance_to_its_label(tmp_path, stream):
             agent, table, out=tmp_path / name, device="cpu", batch_size=20, delay=5
         )
         assert result.regret == pytest.approx(-result.reward)
-        assert result.regret / 600 < 7  # the median dose errs by 10
+        assert result.regret / 600 < 7  # the median dose errs by 15
         loaded = torchcb.load(tmp_path / name / "checkpoint.pt")
-        assert loaded.act({"x": 0.9, "user": "user1"}).names[0] > 35
+        assert loaded.act({"x": 1, "user": "user1"}).names[0] > 35
 
 
 def test_pricing_pays_its_stated_means():

@@ -40,7 +40,8 @@ def check_interval(agent: Agent, log: "Log") -> None:
 
 def in_cells(log: "Log", target: Any) -> "Log":
     """The log with the target's cells as its actions."""
-    assert log.interval is not None and log.propensity is not None
+    assert log.interval is not None
+    assert log.propensity is not None
     if isinstance(target, Agent):
         cells = count_cells(target.learned)
     elif target is None or isinstance(target, str):
