@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from torchcb.core import Context, Decision, pick
 from torchcb.core.checks import Range, check_shape
@@ -11,6 +12,8 @@ from torchcb.core.tokens import number_token, token
 from torchcb.functional import legendre_features, point_in_cell, sample
 from torchcb.functional.smoothing import Interval
 
+#: The points that an oracle is shown in a round that it learns from.
+ON_OFFER = 8
 #: Where rows have tokens, every point has one name, and its features as numbers.
 TOKENS = token("\0point", ""), number_token("\0point.1"), number_token("\0point.2")
 
@@ -18,7 +21,18 @@ TOKENS = token("\0point", ""), number_token("\0point.1"), number_token("\0point.
 def offering_cells(context: Context, cells: int, interval: Interval) -> Context:
     """The same rounds, with the middles of so many equal cells as their actions."""
     middles = point_in_cell(torch.arange(cells, device=context.device), 0.5, cells, interval)
-    return offering_points(context, middles.unsqueeze(0), interval)
+    return _offering(context, middles.unsqueeze(0), interval)
+
+
+def offering_played(context: Context, point: Tensor, interval: Interval) -> Context:
+    """The same rounds with the (B,) points as their action 0, and others spread evenly from there.
+
+    An oracle may scale features by those on offer, of which the played are a biased sample.
+    """
+    low, length = interval[0], interval[1] - interval[0]
+    steps = torch.arange(1, ON_OFFER, device=point.device) * (length / ON_OFFER)
+    point = point.double().unsqueeze(1)
+    return _offering(context, torch.cat([point, low + (point - low + steps) % length], 1), interval)
 
 
 def played_within(
@@ -35,18 +49,19 @@ def without_actions(context: Context) -> Context:
 
 
 def as_played(decision: Decision, interval: Interval) -> tuple[Decision, Range]:
-    """Rounds whose one action is the point that was played, and the check of those points."""
+    """Rounds whose action 0 is the point that was played, and the check of those points."""
     point, (low, high) = decision.action, interval
     check_shape("action", point, (len(decision.context),))
     if not point.is_floating_point():
         raise ValueError(f"action: expected numbers from {low:g} to {high:g}, got indices")
-    context = offering_points(decision.context, point.double().unsqueeze(1), interval)
+    context = offering_played(decision.context, point, interval)
     certain = torch.ones_like(point, dtype=torch.float64)
-    played = Decision(context, torch.zeros_like(context.round), certain, certain.unsqueeze(1))
+    probs = pad(certain.unsqueeze(1), (0, ON_OFFER - 1))
+    played = Decision(context, torch.zeros_like(context.round), certain, probs)
     return played, ("action", point, low, high, f"numbers from {low:g} to {high:g}")
 
 
-def offering_points(context: Context, points: Tensor, interval: Interval) -> Context:
+def _offering(context: Context, points: Tensor, interval: Interval) -> Context:
     """The same rounds with (B, K) points as their actions, or (1, K) for them all."""
     features = legendre_features(points, interval)
     parts = {"action_features": features}

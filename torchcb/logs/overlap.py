@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from torchcb.agents import Agent
-from torchcb.agents.continuous import offering_points
+from torchcb.agents.continuous import offering_played
 from torchcb.agents.sketch import (
     CONTEXT_MASK,
     RowSketch,
@@ -198,7 +198,7 @@ def _hashes(log: Log) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
         context, action = part.context, part.action
         if part.interval:
             context, action = (
-                offering_points(context, action[:, None], part.interval),
+                offering_played(context, action, part.interval),
                 context.round * 0,
             )
         rows = as_batch(context, action, part.reward)
