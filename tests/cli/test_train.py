@@ -409,3 +409,17 @@ def test_the_encoding_reaches_the_table_and_is_kept_for_resuming(tmp_path, capsy
     assert torchcb.load(tmp_path / "run/checkpoint.pt").schema.actions == ["£", "€"]
     assert main(["train", "--encoding", "cp1252"]) != 0
     assert "--encoding: expected a file" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("kind", [["--continuous"], ["--slots", "2"]], ids=lambda kind: kind[0])
+def test_slates_and_continuous_actions_resume(kind, tmp_path, capsys):
+    rows = (f"{row % 7 / 7},{row % 3}\n" for row in range(60))
+    (table := tmp_path / "doses.csv").write_text("weight,dose\n" + "".join(rows))
+    options = ["train", "--data", str(table), "--label", "dose", "--oracle", "Ridge", *kind]
+    main([*options, "--out", str(tmp_path / "whole")])
+    main([*options, "--out", str(tmp_path / "parts"), "--rounds", "30"])
+    main(["train", "--out", str(tmp_path / "parts"), "--resume", "--rounds", "60"])
+    whole, parts = (torchcb.load(tmp_path / name / "checkpoint.pt") for name in ("whole", "parts"))
+    assert (whole.rounds, whole.learned) == (60, 60 * len(kind))
+    assert whole.spec.interval == ((0, 2) if "--continuous" in kind else None)
+    assert whole.probs({"weight": 0.5}).tolist() == parts.probs({"weight": 0.5}).tolist()
