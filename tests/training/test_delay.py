@@ -49,3 +49,10 @@ def test_the_command_takes_a_delay(tmp_path):
     command = "train --env Linear --oracle Ridge --rounds 50 --batch-size 10 --delay 30 --out"
     assert main([*command.split(), str(tmp_path)]) == 0
     assert json.loads((tmp_path / "result.json").read_text())["updates"] == 2
+
+
+def test_rounds_of_raw_requests_wait_too(tmp_path):
+    env = torchcb.envs.News(publishers=10)
+    agent = torchcb.SquareCB(torchcb.oracles.Hashed(env.spec))
+    torchcb.train(agent, env, 20, tmp_path, delay=5, device="cpu")
+    assert agent.learned == 15

@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
 from functools import partial
 from itertools import groupby
 from typing import Any
@@ -31,6 +32,8 @@ class Delay:
         if not self.rounds:
             agent.learn(decision, reward)
             return
+        # Without its raw requests, a decision's columns have their encoding.
+        decision = replace(decision, context=replace(decision.context, requests=None))
         self.waiting.append(to_columns(decision) | {"reward": reward})
         self.count += len(reward)
         for joined in _joined(self._due(), partial(_cat, device=agent.device)):
