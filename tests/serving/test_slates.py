@@ -7,6 +7,8 @@ import torch
 
 from torchcb import Bandit, Ledger, Log, SquareCB, envs, evaluate
 from torchcb.oracles import Ridge
+from torchcb.serving.journal import parse_line
+from torchcb.serving.pending import unpack
 
 OFFERS = [["a", "b", "c"], ["d", "b"]]
 ROWS = [{"user": "u1"}, {"user": "u2"}]
@@ -47,3 +49,15 @@ def test_a_crash_loses_nothing_and_exploring_is_in_the_log(env, tmp_path):
     log = Log.from_file(tmp_path / "live" / "log.jsonl")
     assert (len(log), log.interval) == (1200 * (env.slots or 1), env.spec.interval)
     assert evaluate(log, "uniform").mean_weight == pytest.approx(1, abs=0.1)
+
+
+def test_a_line_gives_its_place_back(tmp_path):
+    agent = SquareCB(Ridge(envs.Ranking().spec))
+    with Ledger(agent, 1, tmp_path) as ledger:
+        ledger.act(torch.zeros(1, 4), now=0)
+        ledger.act(torch.ones(1, 4), slots=2, now=0)
+        ledger.advance(5)
+    path = tmp_path / "log.jsonl"
+    assert Log.from_file(path).position.tolist() == [0, 0, 1]
+    batch, _ = parse_line(path.read_bytes().splitlines()[-1], 0)
+    assert unpack(batch.layout, batch.records).extras["place"].tolist() == [1]

@@ -1,6 +1,5 @@
 """The interface of an agent, and the checking and sampling that all agents share."""
 
-from collections.abc import Collection
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import replace
 from threading import RLock
@@ -10,14 +9,19 @@ import torch
 from torch import Tensor
 
 from torchcb.agents.catalogue import admitting, ask, needs_view
-from torchcb.agents.continuous import as_played, offering_cells, played_within, without_actions
+from torchcb.agents.continuous import (
+    as_played,
+    offering_cells,
+    played_within,
+    rows_alone,
+    without_actions,
+)
 from torchcb.agents.explanation import explanation
 from torchcb.agents.fences import Fences
 from torchcb.agents.sketch import RowSketch
 from torchcb.core import Context, Decision, Requests, Spec, Stateful, generator, pick, seeded
 from torchcb.core.checks import (
     Range,
-    as_tensor,
     check_number,
     check_range,
     check_rows,
@@ -32,11 +36,11 @@ from torchcb.core.inputs import (
     count_actions,
     has_names,
     refuse_several,
+    seen_places,
 )
 from torchcb.core.memory import TILE, check_memory
 from torchcb.core.randomness import Draws, derive_seed
 from torchcb.functional import count_cells, sample, with_floor
-from torchcb.functional.smoothing import Interval
 
 #: What acting holds for each action of each round: about eight float64 numbers.
 BYTES_AN_ACTION = 64
@@ -195,7 +199,7 @@ class Agent(Stateful):
             decision = decision.to(device)
         checks: list[Range] = []
         if decision.slots:
-            decision, reward = _seen_places(decision, reward)
+            decision, reward = seen_places(decision, reward)
         elif self.spec and self.spec.interval:
             decision, *checks = as_played(decision, self.spec.interval)
         least = torch.finfo(decision.propensity.dtype).tiny
@@ -309,7 +313,8 @@ class Agent(Stateful):
         if given.get("choices") is not None and not self.takes_products:
             raise ValueError(f"choices: {type(self).__name__} cannot play a product context")
         if self.spec and self.spec.interval:
-            context = self._in_cells(given, parts, self.spec.interval)
+            context = build_context(rows_alone(given, parts), self.rounds, self.device)
+            context = offering_cells(context, count_cells(self.learned), self.spec.interval)
         else:
             context = build_context(given, self.rounds, self.device)
         named = needs_view(self.schema, context)
@@ -321,15 +326,6 @@ class Agent(Stateful):
             request = f"{size:,} rounds of {count:,} actions"
             check_memory("x", request, BYTES_AN_ACTION * size * count, "act on fewer at a time")
         return context
-
-    def _in_cells(self, given: dict[str, Any], parts: Collection[str], ends: Interval) -> Context:
-        """A context whose actions are the cells of the interval. `parts` came as arguments."""
-        for name in (*parts, "mask", "requests"):
-            if given.get(name) is not None:
-                raise ValueError(f"{name}: expected none, since the action is a number in {ends}")
-        rows = given if any(part is not None for part in given.values()) else {"x": [[]]}
-        context = build_context(rows, self.rounds, self.device)
-        return offering_cells(context, count_cells(self.learned), ends)
 
     def _encoded(self, x: Any) -> dict[str, Any]:
         """The parts of the context that x stands for."""
@@ -382,12 +378,3 @@ class Agent(Stateful):
         if self._all_built_in:
             return nullcontext()
         return seeded(self.seed, role, count, device=self.device)
-
-
-def _seen_places(slates: Decision, reward: Any) -> tuple[Decision, Tensor]:
-    """The places that have a reward, as rounds of their own, and those rewards."""
-    reward = as_tensor("reward", reward, slates.action.device, dtype=torch.float64)
-    check_shape("reward", reward, slates.propensity.shape)
-    check_range("reward", reward.where(~reward.isnan(), 0), -1e100, 1e100, "finite numbers or NaN")
-    places, seen = slates.places(), ~reward.isnan().flatten()
-    return places if seen.all() else places[seen], reward.flatten()[seen]

@@ -1,6 +1,8 @@
 """A continuous action as an oracle sees it: a few points of the interval, each with features."""
 
+from collections.abc import Collection
 from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -16,6 +18,14 @@ from torchcb.functional.smoothing import Interval
 ON_OFFER = 8
 #: Where rows have tokens, every point has one name, and its features as numbers.
 TOKENS = token("\0point", ""), number_token("\0point.1"), number_token("\0point.2")
+
+
+def rows_alone(given: dict[str, Any], arguments: Collection[str]) -> dict[str, Any]:
+    """The parts of a context, which may name no actions. With none, it is one empty row."""
+    for name in (*arguments, "mask", "requests"):
+        if given.get(name) is not None:
+            raise ValueError(f"{name}: expected none, since the action is a number in an interval")
+    return given if any(part is not None for part in given.values()) else {"x": [[]]}
 
 
 def offering_cells(context: Context, cells: int, interval: Interval) -> Context:

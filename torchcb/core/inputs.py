@@ -16,7 +16,7 @@ from torchcb.core.checks import (
     check_ranges,
     check_shape,
 )
-from torchcb.core.records import Context, Spec, is_shared
+from torchcb.core.records import Context, Decision, Spec, is_shared
 from torchcb.core.tensor_dict import STRUCTURED, TensorDict, is_structured
 
 #: With this many axes, a part has no B axis and serves all the rounds.
@@ -124,6 +124,15 @@ def check_feedback(
 def check_action(action: Tensor, size: int, actions: int | None) -> None:
     """`size` indices below `actions`."""
     check_range(*_action_range(action, size, actions))
+
+
+def seen_places(slates: Decision, reward: Any) -> tuple[Decision, Tensor]:
+    """The places that have a reward, as rounds of their own, and those rewards."""
+    reward = as_tensor("reward", reward, slates.action.device, dtype=torch.float64)
+    check_shape("reward", reward, slates.propensity.shape)
+    check_range("reward", reward.where(~reward.isnan(), 0), -1e100, 1e100, "finite numbers or NaN")
+    places, seen = slates.places(), ~reward.isnan().flatten()
+    return places if seen.all() else places[seen], reward.flatten()[seen]
 
 
 def check_slots(slots: Any, allowed: Tensor) -> int:
