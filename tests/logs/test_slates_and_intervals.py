@@ -89,3 +89,24 @@ def test_refusals(env):
     with pytest.raises(ValueError, match="has learned from some of these rows"):
         evaluate(log, agent)
     assert evaluate(logged(env, agent, 300, 300), agent).mean_weight == pytest.approx(1)
+
+
+@pytest.mark.parametrize(
+    ("gamma", "probs", "decay"),
+    [(30, True, 1.0), (30, True, 0.5), (30, False, 1.0), (0, False, 0.5)],
+)
+def test_a_warm_start_learns_the_effect_of_position_and_invents_none(gamma, probs, decay, stream):
+    """The logger ranks by what the log leaves out, so its upper places beat predictions."""
+    spec, rates = torchcb.Spec(6, 6), decay ** torch.arange(3.0).double()
+    logger, hidden = (
+        SquareCB(Ridge(spec), gamma=gamma),
+        torch.rand(20_000, 6, generator=stream) ** 3,
+    )
+    taught = logger.act(hidden[:3000])
+    logger.learn(taught, hidden[:3000].gather(1, taught.action[:, None])[:, 0])
+    decision = logger.act(hidden, slots=3)
+    reward = torch.bernoulli(hidden.gather(1, decision.action) * rates, generator=stream)
+    decision.context.x = torch.zeros_like(hidden)
+    log = Log.from_decision(decision, reward, **{} if probs else {"probs": None})
+    torchcb.warm_start(agent := SquareCB(Ridge(spec)), log)
+    torch.testing.assert_close(agent.examination.rates, rates, rtol=0.12, atol=0)

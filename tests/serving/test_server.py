@@ -214,3 +214,7 @@ def test_slates_and_single_actions_are_served_side_by_side(ledger):
     reward = {"id": "slate", "reward": 1}
     assert call(app, "/reward", reward)[0] == 422
     assert call(app, "/reward", reward | {"place": 1})[1] == {"id": "slate", "counted": True}
+    unseen = reward | {"reward": None}
+    assert call(app, "/reward", unseen | {"id": single["id"]})[0] == 422
+    _, answers = call(app, "/reward", [unseen | {"place": 0}, reward | {"id": single["id"]}])
+    assert [answer["counted"] for answer in answers] == [True, True]

@@ -1,11 +1,12 @@
 """Slates and continuous actions in a ledger."""
 
+import math
 import shutil
 
 import pytest
 import torch
 
-from torchcb import Bandit, Ledger, Log, SquareCB, envs, evaluate
+from torchcb import Bandit, Ledger, Log, SquareCB, envs, evaluate, warm_start
 from torchcb.oracles import Ridge
 from torchcb.serving.journal import parse_line
 from torchcb.serving.pending import unpack
@@ -21,7 +22,7 @@ def test_each_place_has_its_reward_and_its_line(tmp_path, events):
         for id, reward in ((ids[0], 1), (alone, [1, 0]), ([alone], [[1]])):
             with pytest.raises(ValueError, match="slate"):
                 ledger.reward(id, reward, now=1)
-        assert ledger.reward(ids[0], [None, 2], now=1) == [True]
+        assert ledger.reward(ids[0], [0, 2], now=1) == [True, True]
         assert ledger.reward(ids, [3, 4], place=1, now=1) == [False, True]
         ledger.advance(20)
         assert (ledger.agent.rounds, ledger.agent.learned) == (3, 5)
@@ -61,3 +62,30 @@ def test_a_line_gives_its_place_back(tmp_path):
     assert Log.from_file(path).position.tolist() == [0, 0, 1]
     batch, _ = parse_line(path.read_bytes().splitlines()[-1], 0)
     assert unpack(batch.layout, batch.records).extras["place"].tolist() == [1]
+
+
+@pytest.mark.parametrize("named", [True, False])
+def test_an_unseen_place_teaches_nothing_wherever_its_line_goes(named, tmp_path):
+    def fresh():
+        return Bandit() if named else SquareCB(Ridge(envs.Ranking().spec))
+
+    asked = {"x": ROWS, "actions": OFFERS[0]} if named else {"x": torch.ones(2, 4)}
+    with Ledger(fresh(), 10, tmp_path / "live", checkpoint_every=600, dashboard=True) as ledger:
+        (alone, _), _ = ledger.act(**asked, now=0)
+        ids, _ = ledger.act(**asked, slots=3, now=0)
+        for place in (None, 0):
+            with pytest.raises(ValueError, match="reward: "):
+                ledger.reward(alone, None, place=place, now=1)
+        assert ledger.reward(ids[0], [0.1, None, None], now=1) == [True] * 3
+        assert ledger.reward(ids, [None, None], place=0, now=1) == [False, True]
+        assert ledger.reward(ids[0], 2, place=1, now=2) == [True]
+        shutil.copytree(tmp_path / "live", tmp_path / "crashed")
+    with Ledger.load(tmp_path / "crashed") as loaded:
+        loaded.advance(20)
+        assert [loaded.status[name] for name in ("learned", "refused", "reward")] == [6, 0, 2.1]
+    log = Log.from_file(path := tmp_path / "crashed" / "log.jsonl")
+    assert log.reward.tolist() == [0, 0, 0.1, 2, 0, 0, 0, 0]
+    assert (~log.seen).nonzero().flatten().tolist() == [4, 5]
+    assert math.isnan(parse_line(path.read_bytes().splitlines()[4], 0)[0].rewards[0])
+    warm_start(agent := fresh(), log)
+    assert agent.learned == 6

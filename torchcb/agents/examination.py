@@ -60,13 +60,13 @@ class Examination(Float64):
     def counted(
         self, place: Tensor, reward: Tensor, predicted: Tensor, extras: Mapping[str, Tensor]
     ) -> Counted:
-        """What to `commit` once these (B,) rows are learned. A log's all count alike."""
+        """What to `commit` once these (B,) rows are learned. Rates need their overlaps."""
         before, graded = self.ends[:2], self.ends[2]
         values = torch.cat([before[before.isfinite()], reward])
         low, high = values.aminmax()
         graded = graded.maximum(((low < values) & (values < high)).any())
         more = max(int(place.max()) + 1 - len(self.sums), 0)
-        weights = torch.stack([extras.get(name, torch.ones_like(reward)) for name in OVERLAPS], 1)
+        weights = torch.stack([extras.get(name, reward * 0) for name in OVERLAPS], 1)
         terms = torch.stack([torch.ones_like(reward), reward, predicted.clamp(low, high)], 1)
         sums = pad(self.sums, (0, 0, 0, 0, 0, more))
         sums.index_put_((place,), weights[:, :, None] * terms[:, None], accumulate=True)

@@ -17,6 +17,7 @@ from torchcb.logs.continuous import check_interval
 from torchcb.logs.dropped import shares_of
 from torchcb.logs.log import Log
 from torchcb.logs.report import left_out
+from torchcb.logs.slates import place_extras
 from torchcb.oracles import Hashed, Oracle, Ridge
 from torchcb.oracles.adapter import predict, undone_on_error, update_oracle
 
@@ -59,11 +60,17 @@ def _replay(agent: Agent, log: Log) -> None:
     # Forgetting goes by rounds, so the log must come after whatever the agent knows already.
     forgets = any(getattr(part, "half_life", None) for part in agent.modules())
     first = agent.rounds if forgets and agent.learned else agent.rounds - len(log)
+    places = place_extras(log)
     with _undone_on_error(agent):
         for start, part in _batches(log):
             try:
                 rounds = torch.arange(len(part), device="cpu") + first + start
-                agent.learn(_as_decision(part, context_for(agent, part), rounds), part.reward)
+                decision = _as_decision(part, context_for(agent, part), rounds)
+                decision.extras = {n: e[start : start + len(part)] for n, e in places.items()}
+                if part.seen is None:
+                    agent.learn(decision, part.reward)
+                elif part.seen.any():
+                    agent.learn(decision[part.seen], part.reward[part.seen])
             except ValueError as error:
                 if not start:
                     raise
@@ -122,8 +129,7 @@ def _as_decision(log: Log, context: Context, rounds: Tensor) -> Decision:
     propensity = torch.ones_like(log.reward) if log.propensity is None else log.propensity
     unknown = log.reward.new_tensor(torch.nan).expand(len(log), count)
     probs = unknown if log.probs is None else log.probs[:, :count]
-    extras = {} if log.position is None else {"place": log.position}
-    return Decision(context, log.action, propensity, probs, extras)
+    return Decision(context, log.action, propensity, probs)
 
 
 class Progressive:

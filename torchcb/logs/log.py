@@ -42,7 +42,7 @@ TILE = 2**19
 ROW_TOKENS, ACTION_TOKENS = 256, 32
 #: The parts that have one number for each row.
 VECTORS: tuple[str, ...] = ("action", "chosen", "reward", "propensity", "time", "settled")
-VECTORS += ("cluster", "pdrop", "copies", "position", "slate")
+VECTORS += ("cluster", "pdrop", "copies", "position", "slate", "seen")
 
 
 class Log:
@@ -83,6 +83,7 @@ class Log:
             is then the action's overall probability in that place.
         slate: With `position`, (n,) values that are equal within a slate. A propensity is then the
             place's probability given the places before it. Slates are the default clusters.
+        seen: (n,) False for a place that is known not to have been seen. `warm_start` skips it.
         interval: The lowest and highest action, where that is a number. Propensities are densities.
 
     Attributes:
@@ -120,6 +121,7 @@ class Log:
         unlabelled: int = 0,
         position: Any = None,
         slate: Any = None,
+        seen: Any = None,
         interval: tuple[float, float] | None = None,
     ) -> None:
         self.reward = as_tensor("reward", reward, "cpu").double()
@@ -145,6 +147,7 @@ class Log:
             )
         self.propensity = self._part("propensity", propensity)
         self.pdrop = self._part("pdrop", pdrop)
+        self.seen = None if (seen := self._part("seen", seen)) is None or seen.all() else seen != 0
         self.copies = None if self.pdrop is None else copies_of(self.pdrop)
         played = action if isinstance(action, Column) else action_column("action", as_array(action))
         chosen = as_choices(target, len(self), len(played.categories or ()))
@@ -239,9 +242,10 @@ class Log:
             check_shape(
                 "reward", reward := as_tensor("reward", reward, "cpu"), (len(decision), slots)
             )
-            reward, decision = reward.where(~reward.isnan(), 0).flatten(), decision.places()
+            seen = ~reward.isnan().flatten()
+            reward, decision = reward.flatten().where(seen, 0), decision.places()
             slate = torch.arange(len(decision), device="cpu") // slots
-            options = {"position": decision.extras["place"], "slate": slate} | options
+            options = {"position": decision.extras["place"], "slate": slate, "seen": seen} | options
         if (continuous := decision.action.is_floating_point()) and not options.get("interval"):
             raise ValueError("interval: expected the agent's, as interval=agent.spec.interval")
         context = decision.context

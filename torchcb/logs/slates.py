@@ -15,6 +15,7 @@ from torch import Tensor
 
 from torchcb.agents import Agent, SquareCB, uniform
 from torchcb.agents.catalogue import ask
+from torchcb.agents.examination import OVERLAPS
 from torchcb.core import Context, generator, pick
 from torchcb.core.checks import as_tensor, check_rows, check_shape
 from torchcb.core.randomness import uniform_draws
@@ -43,14 +44,42 @@ def rows_above(log: "Log") -> Tensor | None:
     """(n,) the row of the place before each row's, or -1; None if the slates have no ids."""
     if log.slate is None or log.position is None:
         return None
-    order = log.position.argsort(stable=True)
-    order = order[log.slate[order].argsort(stable=True)]
-    follows = torch.cat([order.new_zeros(1).bool(), log.slate[order].diff() == 0])
-    above = torch.empty_like(order).index_put((order,), order.roll(1).where(follows, -1))
+    above = _rows_before(log.slate, log.position)
     expected = (log.position[above] + 1).where(above >= 0, 0)
     whole = "each slate's places once, from its first on and with none left out"
     check_rows("position", log.position, log.position == expected, whole)
     return above
+
+
+def _rows_before(slate: Tensor, position: Tensor) -> Tensor:
+    """(n,) the nearest earlier row of each row's slate, or -1."""
+    order = position.argsort(stable=True)
+    order = order[slate[order].argsort(stable=True)]
+    follows = torch.cat([order.new_zeros(1).bool(), slate[order].diff() == 0])
+    return torch.empty_like(order).index_put((order,), order.roll(1).where(follows, -1))
+
+
+def place_extras(log: "Log") -> dict[str, Tensor]:
+    """(n,) each row's place, and how fairly it compares with the places above and below.
+
+    Neighbours a, b get the weight p(b in the upper place) / p(b in the lower). Both orders then
+    have the mass p(a) p(b) of the upper place, so the two places hold the same actions on average.
+    Without `probs`, only uniform play is known to have left the order to chance.
+    """
+    if (position := log.position) is None:
+        return {}
+    above, below = torch.zeros(2, len(log), dtype=torch.float64, device="cpu")
+    if log.slate is not None and log.probs is not None:
+        before = _rows_before(log.slate, position)
+        (lower,) = ((before >= 0) & (position[before] + 1 == position)).nonzero(as_tuple=True)
+        upper, b = before[lower], log.action[lower]
+        above[lower] = below[upper] = log.probs[upper, b].double() / log.probs[lower, b]
+    elif log.propensity is not None:
+        allowed = len(log.action_names) if log.mask is None else log.mask.sum(1)
+        left = allowed if log.slate is None else allowed - position
+        if ((log.propensity * left - 1).abs() < 0.01).all():
+            above = below = torch.ones_like(above)
+    return {"place": position} | dict(zip(OVERLAPS, (above, below), strict=True))
 
 
 def reach(ratio: Tensor, above: Tensor, position: Tensor) -> Tensor:

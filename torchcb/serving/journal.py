@@ -25,7 +25,7 @@ DIGEST = "torchcb_schema"
 #: When the agent learned the line, on the clock of its "time". Older lines do not say.
 SETTLED = "settled"
 NOT_COLUMNS = {"id", "time", SETTLED, "reward", MARK, DIGEST, "name", "context", "actions"}
-NOT_COLUMNS |= {"slate", "interval"}
+NOT_COLUMNS |= {"slate", "interval", "seen"}
 BINARY = getattr(os, "O_BINARY", 0)  # Windows alone has it
 
 
@@ -37,12 +37,12 @@ def lines(
     schema: Schema | None,
     interval: tuple[float, float] | None = None,
 ) -> bytes:
-    tensors = {"reward": reward} | to_columns(decision)
+    tensors = {"reward": reward.nan_to_num(0)} | to_columns(decision)
     columns = {"id": ids, **times, MARK: [FORMAT] * len(ids)}
     columns[DIGEST] = [schema.digest if schema else ""] * len(ids)
     columns |= {name: part.tolist() for name, part in tensors.items() if not name.startswith(EXTRA)}
     columns |= {"interval": [interval] * len(ids)} if interval else {}
-    return _as_lines(columns | _places(ids, decision))
+    return _as_lines(columns | _places(ids, decision, reward))
 
 
 def named_lines(
@@ -58,23 +58,24 @@ def named_lines(
         "id": ids,
         **times,
         MARK: [NAMED_FORMAT] * len(ids),
-        "reward": reward.tolist(),
+        "reward": reward.nan_to_num(0).tolist(),
         "action": decision.action.tolist(),
         "name": decision.names,
         "propensity": decision.propensity.tolist(),
         "probs": [probs[:k] for probs, k in zip(decision.probs.tolist(), counts, strict=True)],
     }
-    heads = _as_lines(columns | _places(ids, decision)).splitlines()
+    heads = _as_lines(columns | _places(ids, decision, reward)).splitlines()
     return b"".join(
         b'%s,"context":%s,"actions":%s}\n' % (head[:-1], row, offer)
         for head, row, offer in zip(heads, rows, offers, strict=True)
     )
 
 
-def _places(ids: Sequence[str], decision: Decision) -> dict[str, Any]:
+def _places(ids: Sequence[str], decision: Decision, reward: Tensor) -> dict[str, Any]:
     if (place := decision.extras.get("place")) is None:
         return {}
-    return {"slate": list(map(slate_of, ids)), "position": place.tolist()}
+    seen = (~reward.isnan()).int().tolist()
+    return {"slate": list(map(slate_of, ids)), "position": place.tolist(), "seen": seen}
 
 
 def _as_lines(columns: Mapping[str, Sequence[object]]) -> bytes:
@@ -94,7 +95,8 @@ def parse_line(line: bytes, round: int) -> tuple[Batch, int | None]:
         values[EXTRA + "place"] = values.pop("position")
     columns = {name: torch.from_numpy(np.array([value])) for name, value in values.items()}
     layout, records = pack(from_columns(columns, requests))
-    batch = Batch(layout, [fields["id"]], [fields["time"]], records, [fields["reward"]])
+    reward = fields["reward"] if fields.get("seen", 1) else np.nan
+    batch = Batch(layout, [fields["id"]], [fields["time"]], records, [reward])
     return batch, fields.get("round")
 
 

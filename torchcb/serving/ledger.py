@@ -12,7 +12,7 @@ from torch import nn
 
 from torchcb.agents import Agent
 from torchcb.core import Context, Decision, Requests
-from torchcb.core.checks import check_count, check_finite, check_number, check_range
+from torchcb.core.checks import check_count, check_number, check_range
 from torchcb.core.memory import check_memory
 from torchcb.core.requests import MAX_ACTIONS
 from torchcb.core.state import check_savable
@@ -257,7 +257,7 @@ class Ledger(Upkeep):
         *,
         now: float | None = None,
         event: Any = None,
-        place: int | None = None,
+        place: Any = None,
     ) -> list[bool]:
         """Take the reward of one id, or of each of many. Returns whether each one counts.
 
@@ -265,17 +265,19 @@ class Ledger(Upkeep):
         up, such as a "click" and a "purchase", and a repeat of an event does not count. `event` is
         one name, or one for each id. No name is an event too.
 
-        For slates, give the `place` that the rewards are for; or a reward for each place, with NaN
-        or None where there is none yet. The answer then has an entry for each reward given.
+        For slates, give the `place` that the rewards are for, or one for each id; or else a reward
+        for each place, and the answer has an entry for each. NaN or None says that a place was not
+        seen, so that it teaches nothing unless it gets a reward after all.
         """
         ids, rewards = by_place(as_ids(ids), reward, place)
-        check_finite("reward", rewards)
         event = [event] * len(ids) if isinstance(event, str) else event
         events = one_each("event", event, len(ids))
         if any(name is not None for name in events):
             if not self.hold:
                 raise ValueError("event: rewards add up only with hold=True")
-            check_range("reward", rewards, -MAX_REWARD, MAX_REWARD, "a size of at most 1e50")
+            check_range(
+                "reward", rewards.nan_to_num(0), -MAX_REWARD, MAX_REWARD, "a size of at most 1e50"
+            )
         with self._call():
             clock, store = self._pass_time(now), self._store
             closed = store.due(self.window, clock.time).stop - 1 if self._worker else 0

@@ -22,7 +22,7 @@ class Batch(NamedTuple):
 
     Attributes:
         layout: Says how to read the records.
-        rewards: None for a decision that has none yet.
+        rewards: None for a decision that has none yet, and NaN for a place that was not seen.
     """
 
     layout: str

@@ -72,7 +72,11 @@ class Replay:
             if number > self.applied:
                 self.torn = True
                 if event.settled:
-                    self._learn(decision, _as_reward(event.settled[2]))
+                    reward = _as_reward(event.settled[2])
+                    if not (seen := ~reward.isnan()).all():
+                        decision, reward = decision[seen], reward[seen]
+                    if len(decision):
+                        self._learn(decision, reward)
                 else:  # acting moves the agent's streams, and some agents keep what they see
                     rounds, slots = rounds_of(decision)
                     context = encoded(rounds, self.agent).context
@@ -81,8 +85,8 @@ class Replay:
                 self._follow_growth()
                 self._backlog += len(event.records)
                 self.applied, self.torn = number, False
-                if watch and event.settled and event.settled[0]:
-                    watch(decision, _as_reward(event.settled[2]))
+                if watch and event.settled and event.settled[0] and len(decision):
+                    watch(decision, reward)
 
     def acted(self, rounds: int, records: list[bytes]) -> None:
         """Pass over the latest event, whose decisions the agent has just made."""

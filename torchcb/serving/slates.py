@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from torchcb.core import Decision
-from torchcb.core.checks import as_tensor, check_count, check_shape
+from torchcb.core.checks import as_tensor, check_count, check_finite, check_shape
 from torchcb.serving.errors import BadRequest
 from torchcb.serving.store import Store
 
@@ -36,18 +36,24 @@ def rounds_of(places: Decision) -> tuple[Decision, int | None]:
     return places[place == 0], int(place.max()) + 1
 
 
-def by_place(ids: list[str], reward: Any, place: int | None) -> tuple[list[str], Tensor]:
-    """The ids that rewards are for, and those rewards. (B, m) ones may have NaN, for none yet."""
-    rewards = torch.atleast_1d(as_tensor("reward", reward, "cpu").double())
-    if place is not None:
-        ids = [place_id(id, check_count("place", place, minimum=0)) for id in ids]
-    elif rewards.ndim == 2 or len(ids) == 1 < len(rewards):
+def by_place(ids: list[str], reward: Any, place: Any) -> tuple[list[str], Tensor]:
+    """The ids that rewards are for, and those rewards. Only a place's may be NaN, for not seen."""
+    given = [reward] if reward is None else reward
+    rewards = torch.atleast_1d(as_tensor("reward", given, "cpu", dtype=torch.float64))
+    places = list(place) if isinstance(place, list | tuple) else [place] * len(ids)
+    if len(places) != len(ids):
+        raise ValueError(
+            f"place: expected one, or one for each of {len(ids)} ids, got {len(places)}"
+        )
+    if place is None and (rewards.ndim == 2 or len(ids) == 1 < len(rewards)):
         check_shape("reward", rewards := torch.atleast_2d(rewards), (len(ids), "m"))
-        given = ~rewards.isnan()
-        every = zip(place_ids(ids, rewards.shape[1]), given.flatten().tolist(), strict=True)
-        return [id for id, has in every if has], rewards[given]
+        places = [*range(rewards.shape[1])] * len(ids)
+        ids, rewards = [id for id in ids for _ in range(rewards.shape[1])], rewards.flatten()
     check_shape("reward", rewards, (len(ids),))
-    return ids, rewards
+    placed = rewards.new_tensor([each is not None for each in places], dtype=torch.bool)
+    check_finite("reward", rewards.masked_fill(placed & rewards.isnan(), 0))
+    numbers = (None if each is None else check_count("place", each, minimum=0) for each in places)
+    return list(map(place_id, ids, numbers)), rewards
 
 
 def check_kinds(ignored: list[str], store: Store) -> None:

@@ -7,7 +7,7 @@ from bisect import bisect_right
 from collections.abc import Generator, Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, field
-from itertools import chain, count, groupby, islice, repeat, takewhile
+from itertools import chain, count, filterfalse, groupby, islice, repeat, takewhile
 from operator import itemgetter
 from pathlib import Path
 from typing import NamedTuple
@@ -25,7 +25,9 @@ TABLES = (
     "answers (number INTEGER PRIMARY KEY, id BLOB UNIQUE, request BLOB, answer TEXT)",
     "events (number INTEGER PRIMARY KEY, layout TEXT, settled TEXT, records BLOB)",
 )
-ROWS = "SELECT layout, number, id, time, record, reward FROM pending"
+ROWS = "SELECT layout, number, id, time, record, reward, paid FROM pending"
+#: All that a place has been paid, if it was not seen. SQLite cannot hold a NaN.
+UNSEEN = "?"
 #: Once the decisions that are taken at one time have so many bytes, no more join them.
 MOST_BYTES = 2**25
 
@@ -145,7 +147,13 @@ class Store:
         state.pending += len(batch.ids)
 
     def reward(self, id: str, reward: float, event: str | None = None, closed: int = 0) -> bool:
-        """Add to the reward of a decision after number `closed`, unless it has had this event."""
+        """Add to the reward of a decision after number `closed`, unless it has had this event.
+
+        NaN marks one that has no reward as not seen, until it gets one.
+        """
+        if math.isnan(reward):
+            query = "UPDATE pending SET paid = ? WHERE id = ? AND number > ? AND paid = ''"
+            return self._execute(query, (UNSEEN, _key(id), closed)).rowcount == 1
         query = (
             "UPDATE pending SET reward = coalesce(reward + ?1, ?1), paid = paid || ?2 "
             "WHERE id = ?3 AND number > ?4 AND NOT instr(paid, ?2)"
@@ -225,7 +233,7 @@ class Store:
             self.record(layout, records, json.dumps([ids, times, rewards, now]))
             self.state.defaulted += (unpaid := held.count(None))
             self.state.rewarded += len(held) - unpaid
-            self.state.reward += sum(rewards)
+            self.state.reward += sum(filterfalse(math.isnan, rewards))
 
     def teach(self, batches: Iterable[Batch]) -> None:
         """Append an event for each batch of another ledger's, in which it is only learned from."""
@@ -265,7 +273,8 @@ class Store:
 
     def _batches(self, rows: list[tuple]) -> Iterator[Batch]:
         for kind, run in groupby(rows, itemgetter(0)):
-            _, numbers, keys, times, records, rewards = zip(*run, strict=True)
+            _, numbers, keys, times, records, held, paid = zip(*run, strict=True)
+            rewards = [math.nan if p == UNSEEN else r for r, p in zip(held, paid, strict=True)]
             query = "SELECT json FROM layouts WHERE number = ?"
             (layout,) = self._execute(query, (kind,)).fetchone()
             ids = [key.decode("utf-8", "surrogatepass") for key in keys]

@@ -112,7 +112,7 @@ class Roles:
         given = [(role, name) for role, name in vars(self).items() if isinstance(name, str)]
         needed = {found for role, name in given for found in _expand(name, names, role, self.drop)}
         needed |= {journal.MARK, journal.DIGEST, *(self.features or ())}
-        needed |= {journal.SETTLED, "interval"} if journal.MARK in names else set()
+        needed |= {journal.SETTLED, "interval", "seen"} if journal.MARK in names else set()
         return [name for name in names if name in needed]
 
 
@@ -175,14 +175,16 @@ def outcomes(columns: Mapping[str, np.ndarray], roles: Roles, most: float = 1) -
 
 
 def _places(columns: Mapping[str, np.ndarray], roles: Roles, rows: int) -> dict[str, Any]:
-    position, slate = roles.position, roles.slate
+    position, slate, parts = roles.position, roles.slate, {}
+    if journal.MARK in columns and "seen" in columns:
+        parts["seen"] = as_numbers("seen", columns["seen"], required=False) != 0
     if journal.MARK in columns and slate == "slate":  # a line of one action is a slate of its own
         position = [place or 0 for place in columns["position"].tolist()]
         ids = enumerate(columns["slate"].tolist())
         slate = [f"#{row}" if id is None else f"={id}." for row, id in ids]
     elif isinstance(position, str):
         position = as_numbers(position, columns[position])
-    return {"position": position, "slate": as_clusters(slate, columns, rows)}
+    return parts | {"position": position, "slate": as_clusters(slate, columns, rows)}
 
 
 def _arguments(columns: Mapping[str, np.ndarray], roles: Roles, actions: Any) -> dict[str, Any]:

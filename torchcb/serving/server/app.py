@@ -22,7 +22,6 @@ from torchcb.serving.server import bodies
 from torchcb.serving.server.batcher import Batcher
 from torchcb.serving.server.guard import Guard
 from torchcb.serving.server.metrics import Metrics, Timed
-from torchcb.serving.slates import place_id
 
 Route = Callable[[Request], Awaitable[Response]]
 REFUSALS: dict[int | str, dict[str, Any]] = {
@@ -152,8 +151,8 @@ def _decide(ledger: Ledger, rounds: list[Any]) -> list[dict[str, Any]]:
 
 def _reward(ledger: Ledger, items: list[bodies.Reward]) -> list[dict[str, Any]]:
     ids, events = [str(item.id) for item in items], [item.event for item in items]
-    places = [place_id(id, item.place) for id, item in zip(ids, items, strict=True)]
-    counted = ledger.reward(places, [item.reward for item in items], event=events)
+    rewards, places = [item.reward for item in items], [item.place for item in items]
+    counted = ledger.reward(ids, rewards, event=events, place=places)
     return [{"id": id, "counted": counts} for id, counts in zip(ids, counted, strict=True)]
 
 

@@ -4,7 +4,7 @@ import asyncio
 from typing import Annotated, Any, TypeVar
 
 from fastapi import HTTPException, Request
-from pydantic import BaseModel, ConfigDict, Field, SkipValidation, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, SkipValidation, ValidationError, model_validator
 from pydantic_core import from_json
 from starlette.requests import ClientDisconnect
 
@@ -53,11 +53,19 @@ class Reward(Body):
     """What a decision has earned."""
 
     id: Id
-    reward: float = Field(ge=-1e50, le=1e50)
+    reward: float | None = Field(
+        ge=-1e50, le=1e50, description="Null for a place that was not seen.", examples=[1.0]
+    )
     place: int | None = Field(None, ge=0, lt=MAX_SLOTS, description="In a slate, counted from 0.")
     event: Name | None = Field(
         None, description="The rewards of different events add up. Each event counts once."
     )
+
+    @model_validator(mode="after")
+    def _null_needs_a_place(self) -> "Reward":
+        if self.reward is None and self.place is None:
+            raise ValueError("reward: expected a number, since only a slate's place may have null")
+        return self
 
 
 class Counted(Body):
