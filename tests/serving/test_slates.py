@@ -6,7 +6,7 @@ import shutil
 import pytest
 import torch
 
-from torchcb import Bandit, Ledger, Log, SquareCB, envs, evaluate, warm_start
+from torchcb import Bandit, Ledger, LinUCB, Log, SquareCB, envs, evaluate, warm_start
 from torchcb.oracles import Ridge
 from torchcb.serving.journal import parse_line
 from torchcb.serving.pending import unpack
@@ -89,3 +89,13 @@ def test_an_unseen_place_teaches_nothing_wherever_its_line_goes(named, tmp_path)
     assert math.isnan(parse_line(path.read_bytes().splitlines()[4], 0)[0].rewards[0])
     warm_start(agent := fresh(), log)
     assert agent.learned == 6
+
+
+def test_an_agent_that_knows_no_positions_takes_no_slates_over():
+    spec = envs.Ranking().spec
+    with Ledger(SquareCB(Ridge(spec)), 10) as ledger:
+        _, decision = ledger.act(torch.ones(1, 4), slots=2, now=0)
+        with pytest.raises(ValueError, match="LinUCB cannot learn from slates"):
+            ledger.agent = LinUCB(spec)
+    with pytest.raises(ValueError, match="LinUCB cannot learn from slates"):
+        LinUCB(spec).learn(decision, [[1, 0]])

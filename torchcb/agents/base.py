@@ -70,6 +70,8 @@ class Agent(Stateful):
     needs_horizon = False
     #: Whether it plays product contexts, and overrides `decide` to do so.
     takes_products = False
+    #: Whether it fills slates, and allows for position as it learns from their places.
+    takes_slates = False
     #: Whether it plays a spec's `interval`.
     takes_intervals = False
     #: Whether what it has learned still holds once it is rebuilt for more actions.
@@ -197,6 +199,9 @@ class Agent(Stateful):
             raise ValueError(f"decision: expected what act returned, got {decision!r:.60}")
         if decision.action.device != (device := self.device):
             decision = decision.to(device)
+        if (decision.slots or "place" in decision.extras) and not self.takes_slates:
+            name = type(self).__name__
+            raise ValueError(f"decision: {name} cannot learn from slates; use SquareCB")
         checks: list[Range] = []
         if decision.slots:
             decision, reward = seen_places(decision, reward)

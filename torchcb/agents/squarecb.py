@@ -57,7 +57,7 @@ class SquareCB(OptimisticAgent):
         examination: Its `rates` say how often each place of a slate is looked at.
     """
 
-    takes_intervals = True
+    takes_slates = takes_intervals = True
 
     def __init__(
         self,

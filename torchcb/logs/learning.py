@@ -10,7 +10,7 @@ from itertools import islice
 import torch
 from torch import Tensor
 
-from torchcb.agents import Agent, SquareCB
+from torchcb.agents import Agent
 from torchcb.core import Context, Decision, Requests, Spec, generator, pick, seeded
 from torchcb.core.inputs import count_actions
 from torchcb.logs.continuous import check_interval
@@ -39,7 +39,7 @@ def warm_start(agent: Agent, log: Log) -> None:
     if not isinstance(agent, Agent):
         raise ValueError(f"agent: expected a torchcb.Agent, got {type(agent).__name__}")
     check_interval(agent, log)
-    if log.position is not None and not isinstance(agent, SquareCB):
+    if log.position is not None and not agent.takes_slates:
         raise ValueError(f"log: {type(agent).__name__} cannot learn from slates; use SquareCB")
     log, unlabelled = log.under(agent.schema).in_time_order(), log.unlabelled
     if hasattr(agent, "warm_start"):
