@@ -80,3 +80,8 @@ def test_refusals(unchanged):
         for name, value in {"slots": 2, "mask": [True], "action_features": [[0, 1]]}.items():
             with pytest.raises(ValueError, match=f"{name}: expected none"):
                 agent.act(x, **{name: value})
+
+
+def test_a_floor_that_the_cells_would_outgrow_is_refused_at_once():
+    with pytest.raises(ValueError, match=r"floor: .*0\.0156"):
+        SquareCB(torchcb.oracles.Ridge(Spec(2, None, interval=(0, 1))), floor=0.05)

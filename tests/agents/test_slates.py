@@ -149,3 +149,17 @@ def test_a_table_pays_each_place():
     with pytest.raises(ValueError, match="different actions"):
         table.play(rounds, torch.tensor([[1, 1]]))
     check_env(envs.Ranking)
+
+
+@pytest.mark.parametrize("noise", [0, 0.3])
+def test_a_refund_or_noise_does_not_hide_the_effect_of_position(noise, stream):
+    agent, means = SquareCB(Ridge(Spec(1, 5))), torch.tensor([0.6, 0.5, 0.4, 0.3, 0.2])
+    rates = torch.tensor([1, 0.5, 0.25])
+    for step in range(40):
+        decision = agent.act(torch.randn(250, 1, generator=stream), slots=3)
+        mean = means[decision.action] * rates
+        noisy = mean + noise * torch.randn(mean.shape, generator=stream)
+        reward = noisy if noise else mean.bernoulli(generator=stream)
+        reward[0, 0] = -5 if step == 1 else reward[0, 0]
+        agent.learn(decision, reward)
+    assert agent.examination.rates.tolist() == pytest.approx(rates.tolist(), abs=0.12)

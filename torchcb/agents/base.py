@@ -41,6 +41,7 @@ from torchcb.core.inputs import (
 from torchcb.core.memory import TILE, check_memory
 from torchcb.core.randomness import Draws, derive_seed
 from torchcb.functional import count_cells, sample, with_floor
+from torchcb.functional.smoothing import MOST_CELLS
 
 #: What acting holds for each action of each round: about eight float64 numbers.
 BYTES_AN_ACTION = 64
@@ -92,7 +93,8 @@ class Agent(Stateful):
             raise ValueError(f"spec: {name} cannot play an interval of actions; use SquareCB")
         self.spec, self.mutex = spec, RLock()
         self.schema: Any = None
-        self.floor = check_number("floor", floor, high=1)
+        most = 1 / MOST_CELLS if spec and spec.interval else 1  # each cell gets the floor
+        self.floor = check_number("floor", floor, high=most)
         self.register_number("seed", check_seed(seed))
         for counter in ("rounds", "learned", "updates"):
             self.register_number(counter, 0)

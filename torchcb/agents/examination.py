@@ -15,6 +15,8 @@ PRIOR = 3.0
 NEAR = 0.1
 #: No reward is scaled up by more than 1 over this.
 LEAST_RATE = 0.02
+#: Gains are the rule where the mean reward is above this share of the rewards' span.
+GAINS = 0.02
 
 OVERLAPS = ("overlap_above", "overlap_below")
 
@@ -25,7 +27,7 @@ Counted = tuple[Tensor, Tensor]
 class Examination(Float64):
     """Learns how often each place is looked at, and what its rewards would have been in the best.
 
-    A place that is passed over is taken to earn the lowest reward so far.
+    A place that is passed over is taken to earn `_passed_over`.
     """
 
     # (m, 2, 3) each place's weights, rewards and predictions, as it is set against the place above
@@ -52,7 +54,9 @@ class Examination(Float64):
         An oracle errs most at the top of a ranking, which would pass for an effect of position.
         So neighbours count only as far as they might as well have stood in each other's places.
         """
-        above_lowest = scores.gather(1, action) - self.ends[0].nan_to_num(0, 0)
+        above_lowest = scores.gather(1, action) - _passed_over(self.sums, self.ends).nan_to_num(
+            0, 0
+        )
         weights = swap_weights(weighting, action, probs) + tie_weights(above_lowest, NEAR)
         sides = pad(weights, (1, 0))[..., None], pad(weights, (0, 1))[..., None]
         return dict(zip(OVERLAPS, sides, strict=True))
@@ -86,14 +90,22 @@ def as_if_examined(
     """
     (low, high, graded), rate = counted[1], _rates(*counted)[place]
     if graded:
-        return torch.ones_like(place, dtype=torch.bool), reward + (reward - low) * (1 / rate - 1)
+        gain = reward - _passed_over(*counted)
+        return torch.ones_like(place, dtype=torch.bool), reward + gain * (1 / rate - 1)
     attraction = ((predicted - low) / (high - low)).nan_to_num(0).clamp(0, 0.99)
     return (reward > low) | (uniform < chance_examined(rate, attraction)), reward
 
 
+def _passed_over(sums: Tensor, ends: Tensor) -> Tensor:
+    """The lowest reward; but 0 where gains are the rule, and the lowest is a refund or noise."""
+    (rows, earned, _), (low, high, graded) = sums.sum((0, 1)), ends
+    gains = earned > GAINS * (high - low) * rows
+    return low.where(~(gains & (graded > 0) & (low < 0)), 0)
+
+
 def _rates(sums: Tensor, ends: Tensor) -> Tensor:
     (rows, earned, predicted), (low, high) = sums.unbind(2), ends[:2]
-    prior = PRIOR * (high - low) - rows * low
+    prior = PRIOR * (high - low) - rows * _passed_over(sums, ends)
     ratios = (earned + prior) / (predicted + prior)
     rates = examination_rates(ratios[:-1, 1], ratios[1:, 0])
     return rates.where(high > low, 1).clamp(LEAST_RATE, 1)

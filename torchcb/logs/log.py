@@ -5,6 +5,7 @@ from dataclasses import replace
 from os import PathLike
 from typing import Any, Self
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -334,7 +335,9 @@ class Log:
         ordered = self.in_time_order()
         if ordered.slate is None:
             return ordered[:cut], ordered[cut:]
-        if (early := torch.isin(ordered.slate, ordered.slate[:cut])).all():
+        _, firsts, index = np.unique(ordered.slate.numpy(), return_index=True, return_inverse=True)
+        begins = torch.from_numpy(firsts[index])  # the first row of each row's slate
+        if (early := begins <= begins.sort().values[cut - 1]).all():
             raise ValueError(f"share: expected some whole slates on each side, got {share}")
         return ordered[early], ordered[~early]
 

@@ -236,6 +236,10 @@ class Ledger(Upkeep):
         """
         with self._call():
             with blaming_request():
+                if self.agent.spec and self.agent.spec.interval:
+                    raise ValueError(
+                        "agent: its action is a number, which decide cannot give; use act"
+                    )
                 given = offering_all(rows, self.agent.schema) if actions is None else rows
                 requests = given if isinstance(given, Requests) else Requests.of(given, actions)
                 ids = one_each("ids", ids, len(requests))
