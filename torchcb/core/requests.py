@@ -196,12 +196,12 @@ def _offer(actions: Sequence[Any]) -> list[Action]:
     _check_size("actions", len(actions), MAX_ACTIONS, "in a request")
     offer = [plain(action, f"action {number}") for number, action in enumerate(actions, 1)]
     seen = set()
-    for action in offer:
-        if isinstance(action, dict):
-            if (key := name_key(action)) is None:
+    for name in offer:
+        if isinstance(name, dict):
+            if (key := name_key(name)) is None:
                 continue
-            action = action[key]
-        if not isinstance(name := action, (str, int)) or name == "":
+            name = name[key]
+        if not isinstance(name, (str, int)) or name == "":
             expected = "a text or a whole number as each name"
             raise ValueError(f"actions: expected {expected}, got {name!r:.60}")
         if str(name) in seen:

@@ -22,8 +22,8 @@ MAX_LINEAR = 256
 MAX_BYTES = 2**32
 #: A column gets up to 4 cosines, and the network at most this many in all.
 MAX_COSINES = 128
-#: That of the kernel model without tokens, and that of the hashed model with them.
-HEAD_START = {False: 8.0, True: 0.0}
+#: That of the kernel model. With tokens, no member has one.
+HEAD_START = 8.0
 
 
 class Blend(Mixture):
@@ -76,18 +76,15 @@ class Blend(Mixture):
                 half_life=half_life,
             )
             oracles.append(network)
-        weights = (spec.size + 1) * (spec.action_features + 1)
-        models = count_models(spec)
-        fits = weights <= MAX_LINEAR and 16 * models * weights**2 <= MAX_BYTES
-        if not whole.tokens and (fits or not columns):
-            oracles.append(ScaledRidge(spec, half_life=half_life))
         if whole.tokens:
             if not columns:  # these do not forget, but lose their weight once they are stale
                 oracles = [TokenKernel(whole, shared, capacity) for shared in (False, True)]
             oracles = [Hashed(whole, half_life=half_life), *oracles, TextKernel(whole, half_life)]
             self.width_weight = Hashed.width_weight
             self.suggested_gamma_scale = Hashed.suggested_gamma_scale
-        head_start = HEAD_START[whole.tokens]
+        elif not columns or _suits_ridge(spec):
+            oracles.append(ScaledRidge(spec, half_life=half_life))
+        head_start = 0.0 if whole.tokens else HEAD_START
         super().__init__(whole, oracles, head_start, half_life, resting=whole.tokens)
         self.capacity, self.hidden = capacity, tuple(hidden)
         self.lr, self.replays, self.seed = lr, replays, check_seed(seed)
@@ -104,3 +101,8 @@ class Blend(Mixture):
         if self._with_width:
             return super().estimate(context)
         return (means := self(context)), torch.zeros_like(means)
+
+
+def _suits_ridge(spec: Spec) -> bool:
+    weights = (spec.size + 1) * (spec.action_features + 1)
+    return weights <= MAX_LINEAR and 16 * count_models(spec) * weights**2 <= MAX_BYTES

@@ -19,12 +19,10 @@ from torchcb.logs.formats.lines import Lines
 from torchcb.logs.formats.tables import Roles, Source, outcomes
 from torchcb.logs.raw import RawRows, objects
 from torchcb.logs.times import as_times
-from torchcb.serving.journal import DIGEST, FORMAT, MARK
+from torchcb.serving.journal import DIGEST, FORMAT, MARK, NAMED_FORMAT
 from torchcb.storage import saving
 
-#: The format whose lines have raw rows.
-RAW = 2
-IS_RAW = re.compile(rf'"{MARK}": ?{RAW}\b')
+IS_RAW = re.compile(rf'"{MARK}": ?{NAMED_FORMAT}\b')
 #: Parsed lines take up to about this many times their text.
 GROWTH = 8
 
@@ -64,7 +62,11 @@ def read_columns(lines: Lines, schema: Schema | None) -> dict[str, np.ndarray]:
 def read(columns: dict[str, np.ndarray], roles: Roles, options: dict[str, Any]) -> Source:
     """`features`, `drop` and `cluster` name the columns of the raw rows."""
     version = Column(MARK, as_numbers(MARK, columns[MARK]))
-    version.refuse(version.values != RAW, f"format {RAW}", "; read the file with Log.from_file")
+    version.refuse(
+        version.values != NAMED_FORMAT,
+        f"format {NAMED_FORMAT}",
+        "; read the file with Log.from_file",
+    )
     rows = RawRows.of(_requests(columns["context"].tolist(), columns["actions"].tolist()))
     named = replace(roles, features=None, drop=(), cluster=None).among(list(columns))
     parts = outcomes(columns, named) | {"cluster": roles.cluster}
@@ -102,7 +104,7 @@ def _encode_like_the_rest(records: list[dict[str, Any]], path: Path, schema: Sch
             f"{path}: some of its lines hold raw rows and some encoded ones; pass the schema of "
             "the ledger's agent, or read each kind from a file of its own"
         )
-    raw = [record for record in records if record.get(MARK) == RAW]
+    raw = [record for record in records if record.get(MARK) == NAMED_FORMAT]
     requests = _requests(
         [r.pop("context", None) for r in raw], [r.pop("actions", None) for r in raw]
     )
